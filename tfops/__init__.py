@@ -1,0 +1,2 @@
+from tfops import raw
+from tfops.raw._kernel import without_xla

@@ -1,0 +1,147 @@
+"""Checking arguments. An error names the argument, then the rule, then what was received."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+MAX_STEPS = 2**28  # every index that a kernel derives from a step still fits in int32
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    rule = f"of at least {low}" if high is None else f"from {low} to {high}"
+    message = f"`{name}` must be an integer {rule}. Received: {name}={value!r}"
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if int(value) < low or (high is not None and int(value) > high):
+        raise ValueError(message)
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number. Received: {name}={value!r}")
+    return float(value)
+
+
+def magnitude(name: str, value: Any, *, allow_zero: bool) -> float:
+    result = number(name, value)
+    if not 0 <= result < math.inf or (result == 0 and not allow_zero):
+        rule = "0 or more" if allow_zero else "above 0"
+        raise ValueError(f"`{name}` must be finite and {rule}. Received: {name}={value!r}")
+    return result
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}. Received: {name}={value!r}")
+    return value
+
+
+def dense(name: str, value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
+    """Convert a tensor, array, list or variable to a tensor of known rank."""
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        raise TypeError(f"`{name}` must be a dense tensor. Received: a {type(value).__name__}")
+    try:
+        x = tf.convert_to_tensor(value, dtype_hint=None if tf.is_tensor(value) else dtype_hint)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"`{name}` must be a tensor or a rectangular array. "
+            f"Received: a {type(value).__name__} ({error})"
+        ) from None
+    if x.shape.rank is None:
+        raise ValueError(f"`{name}` must have a known rank. Received: shape {x.shape}")
+    return x
+
+
+def floats(name: str, x: Any) -> Any:
+    if x.dtype not in FLOATS:
+        raise TypeError(
+            f"`{name}` must be float16, bfloat16, float32 or float64. Received: {x.dtype.name}"
+        )
+    return x
+
+
+def weights(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+    """Convert a filter. Arrays and lists take the input's `dtype`; tensors must have it."""
+    x = dense(name, value, dtype)
+    if x.dtype != dtype:
+        raise TypeError(
+            f"`{name}` must have the input's dtype, {dtype.name}. Received: {x.dtype.name}"
+        )
+    return x
+
+
+def ids(name: str, x: Any) -> Any:
+    """Convert node ids to int32. An id too large for it stays out of range."""
+    if x.dtype not in (tf.int8, tf.int16, tf.int32, tf.int64):
+        raise TypeError(
+            f"`{name}` must hold signed integers; a `keras.Input` for it needs `dtype='int32'`. "
+            f"Received: {x.dtype.name}"
+        )
+    if x.dtype == tf.int64:
+        x = tf.maximum(tf.minimum(x, tf.int32.max), tf.int32.min)
+    return tf.cast(x, tf.int32)
+
+
+def ragged(name: str, x: Any) -> tf.RaggedTensor:
+    if not isinstance(x, tf.RaggedTensor):
+        raise TypeError(
+            f"`{name}` must be a `tf.RaggedTensor`; make one with `tf.ragged.constant(rows, "
+            f"ragged_rank=1)` or `tf.RaggedTensor.from_tensor`. Received: a {type(x).__name__}"
+        )
+    return x
+
+
+def ragged_batch(name: str, x: Any) -> tf.RaggedTensor:
+    """Check for floats of shape `[rows, (steps), features...]`, with known features."""
+    shape = ragged(name, x).flat_values.shape
+    if not shape.rank or shape.rank < 2 or not shape[1:].is_fully_defined():
+        raise ValueError(
+            f"`{name}` must have shape [rows, (steps), features], with a fixed number of features; "
+            "`tf.ragged.constant` leaves the features ragged unless it is given `ragged_rank=1`. "
+            f"Received: shape {x.shape}, ragged_rank={x.ragged_rank}"
+        )
+    return floats(name, x)
+
+
+def require(result: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.Tensor) -> tf.Tensor:
+    """Return `result` once `condition` holds, or else raise `InvalidArgumentError`.
+
+    The integer `values` fill the `{}` fields of `message`. Call this outside the kernels: XLA drops
+    assertions.
+    """
+    if tf.executing_eagerly():
+        if not condition:
+            text = message.format(*(np.asarray(value) for value in values))
+            raise tf.errors.InvalidArgumentError(None, None, text)
+        return result
+    first, *others = (text.strip(" ,") for text in message.split("{}"))
+    data = [first]
+    for value, text in zip(values, others, strict=True):
+        # With any data but int32 and strings, `Assert` adds a branch to the graph.
+        data += [tf.cast(value, tf.int32), text] if text else [tf.cast(value, tf.int32)]
+    with tf.control_dependencies([tf.debugging.Assert(condition, data, summarize=10)]):
+        return tf.identity(result)
+
+
+def row_splits(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """Return `splits` once they are known to divide `total` values into rows."""
+    end = tf.cast(total, splits.dtype)[None]
+    bounds = tf.concat([splits, end], 0)  # so that empty splits have a first entry to look at
+    ordered = tf.reduce_all(bounds[:-1] <= bounds[1:])
+    closed = tf.equal(bounds[0], 0) & tf.equal(tf.concat([end + 1, splits], 0)[-1], end[0])
+    return require(
+        splits,
+        ordered & closed & (total <= MAX_STEPS),
+        f"The row splits of `{name}` must start at 0, never fall, and end at the number of values, "
+        f"which is at most {MAX_STEPS}. Received: {{}} for {{}} values",
+        splits,
+        total,
+    )

@@ -1,0 +1,87 @@
+"""Where the window of a sequence convolution falls."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfops.raw import _checks
+
+MAX_SIZE = 4096
+MAX_REACH = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Output `t` of a row reads the steps `t * stride + start + k * dilation`, for `k < size`.
+
+    The rules "same" and "valid" are Conv1D's: the first centres the windows of each row, which with
+    a stride moves `start`, and the second drops the windows that overrun the row.
+    """
+
+    size: int
+    start: int
+    stride: int
+    dilation: int
+    rule: str = "fixed"
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def up(self) -> int:
+        """How far the window can reach before a row."""
+        return max(0, -self.start)
+
+    @property
+    def down(self) -> int:
+        """How far the window can reach after a row."""
+        return 0 if self.rule == "valid" else max(0, self.start + self.span - 1)
+
+    @property
+    def keeps_lengths(self) -> bool:
+        return self.stride == 1 and (self.rule != "valid" or self.size == 1)
+
+    def output_length(self, length: Any) -> Any:
+        """For an int or a tensor of lengths."""
+        if self.rule == "valid":
+            length = length - (self.span - 1)
+            length = tf.maximum(length, 0) if tf.is_tensor(length) else max(length, 0)
+        return (length + (self.stride - 1)) // self.stride
+
+    def starts(self, lengths: tf.Tensor) -> tf.Tensor:
+        """`start` for each row."""
+        if self.rule != "same":
+            return tf.fill(tf.shape(lengths), self.start)
+        covered = (self.output_length(lengths) - 1) * self.stride + self.span
+        return -(tf.maximum(covered - lengths, 0) // 2)
+
+
+def check_window(names: tuple[str, str, str], size: Any, stride: Any, dilation: Any) -> Window:
+    """A window that starts at 0. `names` are the caller's names for the three arguments."""
+    size = _checks.integer(names[0], size, 1, MAX_SIZE)
+    stride = _checks.integer(names[1], stride, 1, MAX_REACH)
+    return Window(size, 0, stride, _checks.integer(names[2], dilation, 1, MAX_REACH // size))
+
+
+def check_start(window: Window, context_start: Any) -> Window:
+    start = _checks.integer("context_start", context_start, -MAX_REACH, MAX_REACH)
+    return dataclasses.replace(window, start=start)
+
+
+class Reads(NamedTuple):
+    """For each slot of a result: the step it reads from, and the row which that step lies in."""
+
+    anchor: tf.Tensor
+    begin: tf.Tensor
+    length: tf.Tensor
+
+    def steps(self, offsets: Any) -> tf.Tensor:
+        """`[slots, offsets]`: the steps at `offsets` from each anchor."""
+        return self.anchor[:, None] + tf.constant(offsets, tf.int32)
+
+    def indices(self, steps: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
+        """The slots of `source` that hold `steps`. Outside the row it is the last, of zeros."""
+        inside = (steps >= 0) & (steps < self.length[:, None])
+        return tf.where(inside, self.begin[:, None] + steps, tf.shape(source)[0] - 1)

@@ -1,0 +1,115 @@
+"""Winograd's minimal filtering: a sequence convolution with about half the multiplications.
+
+A tile of `m` outputs reads `n = m + size - 1` steps. With three small matrices it is
+`A [(B steps) @ (G filter)]`, which takes `n` matrix products where the direct way takes `m * size`.
+Tiles start afresh in each row, so rows never mix.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfops.raw._kernel import kernel, with_gradient, xla_enabled
+from tfops.raw._ladder import pad_to, sizes_for, trim_to
+from tfops.raw._rows import lengths_of, slots_of, splits_of, spread
+from tfops.raw._window import Reads, Window
+
+TILE = 4
+FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than the products they save
+_POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)
+
+
+def suits(filter: tf.Tensor, window: Window) -> bool:
+    """Whether tiles are both faster and accurate enough.
+
+    They multiply rounding errors several times, which is too much for half precision and for a
+    GPU's TensorFloat-32. They also let a step change the last bits of earlier outputs, so windows
+    that must not see the future stay direct.
+    """
+    return (
+        3 <= window.size <= 5
+        and window.keeps_lengths
+        and window.dilation == 1
+        and window.down > 0
+        and filter.dtype == tf.float32
+        and min(filter.shape[1:]) >= FEWEST_CHANNELS
+        and xla_enabled()
+        and not tf.config.get_visible_devices("GPU")
+    )
+
+
+def convolve(x: tf.Tensor, splits: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
+    """Convolve the flat values `x`."""
+    total, lengths = tf.shape(x)[0], lengths_of(splits)
+    tile_splits = splits_of((lengths + (TILE - 1)) // TILE)
+    size, tile_count = sizes_for(total, tile_splits[-1], TILE)
+    slots, tiles = slots_of(splits, size), slots_of(tile_splits, tile_count)
+    reads = Reads(tiles.step * TILE, tf.gather(splits, tiles.row), spread(lengths, tiles.row))
+    places = tf.gather(tile_splits, slots.row) * TILE + slots.step
+    result = with_gradient(
+        lambda x, filter: (_tiled_conv(x, filter, reads, places, window=window), ()),
+        lambda g, x, filter: _tiled_conv_gradient(g, x, filter, reads, places, window=window),
+        pad_to(x, size),
+        filter,
+    )
+    return trim_to(result, total)
+
+
+@functools.cache
+def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, G and B, from evaluating polynomials at `_POINTS` and at infinity (Toom-Cook)."""
+    n = TILE + size - 1
+
+    def evaluate(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[: n - 1], terms, increasing=True), np.eye(terms)[-1]])
+
+    return evaluate(TILE).T, evaluate(size), np.linalg.inv(evaluate(n)).T
+
+
+def _mix(matrix: np.ndarray, x: tf.Tensor) -> tf.Tensor:
+    """Multiply the first axis of `x` by `matrix`."""
+    mixed = tf.constant(matrix, x.dtype) @ tf.reshape(x, [matrix.shape[1], -1])
+    return tf.reshape(mixed, [len(matrix), -1, x.shape[-1]])
+
+
+def _tiles(x: tf.Tensor, reads: Reads, first: int, count: int) -> tf.Tensor:
+    """`[count, tiles, channels]`: the steps from `first` on, for each tile."""
+    return tf.gather(x, tf.transpose(reads.indices(reads.steps(first + np.arange(count)), x)))
+
+
+def _untile(tiles: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    count = tf.shape(tiles)[1]
+    indices = places % TILE * count + tf.minimum(places // TILE, count - 1)
+    return tf.gather(tf.reshape(tiles, [-1, tiles.shape[-1]]), indices)
+
+
+@kernel
+def _tiled_conv(
+    x: tf.Tensor, filter: tf.Tensor, reads: Reads, places: tf.Tensor, *, window: Window
+) -> tf.Tensor:
+    A, G, B = _matrices(window.size)
+    products = _mix(B, _tiles(x, reads, window.start, len(B))) @ _mix(G, filter)
+    return _untile(_mix(A, products), places)
+
+
+@kernel
+def _tiled_conv_gradient(
+    g: tf.Tensor,
+    x: tf.Tensor,
+    filter: tf.Tensor,
+    reads: Reads,
+    places: tf.Tensor,
+    *,
+    window: Window,
+) -> Any:
+    """The input's gradient convolves `g` with the mirrored filter; the filter's shares its tiles."""
+    A, G, B = _matrices(window.size)
+    mirrored = G[:, ::-1]
+    g_tiles = _mix(B, _tiles(g, reads, 1 - window.size - window.start, len(B)))
+    x_tiles = _mix(A.T, _tiles(x, reads, 0, TILE))
+    d_x = _mix(A, g_tiles @ _mix(mirrored, tf.transpose(filter, [0, 2, 1])))
+    pairs = zip(tf.unstack(x_tiles, len(B)), tf.unstack(g_tiles, len(B)), strict=True)
+    d_filter = tf.stack([tf.matmul(x, g, transpose_a=True) for x, g in pairs])
+    return _untile(d_x, places), _mix(mirrored.T, d_filter)
