@@ -1,2 +1,19 @@
-from tfops import raw
+"""Spectral norm, channel shuffle, and ragged and tree convolutions for TensorFlow and Keras 3."""
+
+from tfops import layers, raw, trees
+from tfops._export import export_saved_model
+from tfops._losses import PerStepLoss, PerStepMetric
+from tfops._transforms import add_spectral_norm, remove_spectral_norm
 from tfops.raw._kernel import without_xla
+
+__all__ = [
+    "PerStepLoss",
+    "PerStepMetric",
+    "add_spectral_norm",
+    "export_saved_model",
+    "layers",
+    "raw",
+    "remove_spectral_norm",
+    "trees",
+    "without_xla",
+]

@@ -99,7 +99,7 @@ def from_edges(edge_set: tf.Tensor, splits: tf.Tensor, validate: bool) -> Forest
     return _report(forest, faults + from_one, _EDGE_RULES) if validate else forest
 
 
-# For each fault that `_link` finds: the message, and which of (tree, parent, child, nodes) it shows.
+# For each fault of `_link`: the message, and which of (tree, parent, child, nodes) it shows.
 _PARENT_RULES = {
     0: (
         "`parents` must hold -1 for a root, or an index from 0 within the row. "

@@ -53,7 +53,7 @@ def kernel(body: Callable[P, R]) -> Callable[P, R]:
         def bound(*tensors: Any) -> R:
             return body(*tensors, **dict(constants))
 
-        bound.__name__ = f"tfops{body.__name__}"
+        bound.__name__ = f"tfops_{body.__name__.lstrip('_')}"
         return tf.function(bound, input_signature=signature, jit_compile=True, autograph=False)
 
     def any_length(x: tf.Tensor) -> tf.TensorSpec:

@@ -19,7 +19,7 @@ def sequence_pool(
     """Reduce each innermost row of a ragged batch to one step.
 
     Args:
-        x: `[rows, (steps), features...]`, or nested rows such as `[rows, (sentences), (steps), ...]`.
+        x: `[rows, (steps), features...]`, or nested rows: `[rows, (sentences), (steps), ...]`.
         pool_type: `"sum"`, `"average"`, `"sqrt"` (the sum over the root of the length), `"max"`,
             `"first"` or `"last"`. Steps that tie for the maximum share its gradient equally.
         pad_value: The result for an empty row.

@@ -1,15 +1,13 @@
 """Spectral normalisation, with the gradient that flows through sigma."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfops.raw import _checks
 from tfops.raw._kernel import accumulator, kernel, op, with_gradient
-
-MAX_ITERATIONS = 100_000
+from tfops.raw._power_iteration import MAX_ITERATIONS, Matrix, or_one, repeat, unit
 
 
 class SpectralNormResult(NamedTuple):
@@ -96,62 +94,6 @@ def _shaped_like(given: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
     return result
 
 
-class Matrix:
-    """A weight as the linear map M of `spectral_norm`, in the dtype that it iterates in."""
-
-    def __init__(self, weight: tf.Tensor, dim: int) -> None:
-        rank = weight.shape.rank
-        # With the outputs last, as Keras has them, the weight is M' as it lies in memory.
-        self._transposed = dim == rank - 1
-        self._order = [*range(rank)]
-        if not self._transposed:
-            self._order.insert(0, self._order.pop(dim))
-        moved = tf.transpose(tf.cast(weight, accumulator(weight.dtype)), self._order)
-        self._shape = tf.shape(moved)
-        height = tf.shape(weight)[dim]
-        self._values = tf.reshape(moved, [-1, height] if self._transposed else [height, -1])
-
-    def apply(self, v: tf.Tensor) -> tf.Tensor:
-        return self._product(v, from_left=self._transposed)
-
-    def adjoint(self, u: tf.Tensor) -> tf.Tensor:
-        return self._product(u, from_left=not self._transposed)
-
-    def outer(self, u: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
-        """`u v'`, laid out like the weight."""
-        product = v[:, None] * u if self._transposed else u[:, None] * v
-        inverse = [self._order.index(axis) for axis in range(len(self._order))]
-        return tf.transpose(tf.reshape(product, self._shape), inverse)
-
-    def _product(self, x: tf.Tensor, from_left: bool) -> tf.Tensor:
-        return tf.linalg.matvec(self._values, x, transpose_a=from_left)
-
-
-def rescaled(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """`x` over its largest magnitude, whose squares neither overflow nor vanish, and that scale."""
-    scale = tf.reduce_max(tf.abs(x))
-    return x / _or_one(scale), scale
-
-
-def unit(x: tf.Tensor, fallback: tf.Tensor, eps: float) -> tf.Tensor:
-    """`x / (|x| + eps)`, or `fallback` for a zero `x`, from which no iteration could recover."""
-    x, scale = rescaled(x)
-    norm = tf.sqrt(tf.reduce_sum(x * x)) + eps / _or_one(scale)
-    return tf.where(tf.equal(scale, 0), fallback, x / _or_one(norm))
-
-
-def repeat(step: Callable[..., Any], state: tuple[tf.Tensor, ...], times: int) -> Any:
-    """Apply `step` to `state`. The usual single step stays out of a loop, so that XLA fuses it."""
-    if times < 2:
-        return step(*state) if times else state
-    loose = tuple(tf.TensorShape([None] * x.shape.rank) for x in state)
-    return tf.while_loop(lambda *_: True, step, state, loose, maximum_iterations=times)
-
-
-def _or_one(x: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.equal(x, 0), tf.ones_like(x), x)
-
-
 @kernel
 def _normalise(
     weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, iterations: int, eps: float
@@ -176,7 +118,7 @@ def _normalise_gradient(
 ) -> tf.Tensor:
     matrix = Matrix(weight, dim)
     # Sigma is worked out again so that second derivatives see how it depends on the weight.
-    sigma = _or_one(tf.reduce_sum(u * matrix.apply(v)))
+    sigma = or_one(tf.reduce_sum(u * matrix.apply(v)))
     g = tf.cast(g, sigma.dtype)
     through_sigma = g_sigma - tf.reduce_sum(g * tf.cast(weight, sigma.dtype)) / sigma / sigma
     return tf.cast(g / sigma + matrix.outer(through_sigma * u, v), weight.dtype)

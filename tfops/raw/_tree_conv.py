@@ -144,8 +144,8 @@ def _check_filter(filter: Any, nodes: Any) -> tf.Tensor:
     filter = _checks.weights("filter", filter, nodes.dtype)
     if filter.shape[:2] != [nodes.shape[-1], 3] or not filter.shape.num_elements():
         raise ValueError(
-            f"`filter` must have a known shape [features, 3, ...], here [{nodes.shape[-1]}, 3, ...]."
-            f" Received: shape {filter.shape}"
+            f"`filter` must have shape [features, 3, ...], here [{nodes.shape[-1]}, 3, ...]. "
+            f"Received: shape {filter.shape}"
         )
     return filter
 

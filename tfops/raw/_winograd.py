@@ -104,7 +104,7 @@ def _tiled_conv_gradient(
     *,
     window: Window,
 ) -> Any:
-    """The input's gradient convolves `g` with the mirrored filter; the filter's shares its tiles."""
+    """The input's gradient is `g` under the mirrored filter. The filter's shares its tiles."""
     A, G, B = _matrices(window.size)
     mirrored = G[:, ::-1]
     g_tiles = _mix(B, _tiles(g, reads, 1 - window.size - window.start, len(B)))

@@ -1,0 +1,153 @@
+"""Time forward plus backward beside Paddle, PyTorch, the usual TensorFlow way and the floor."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import argparse
+import contextlib
+import importlib.util
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import with_tensorflow
+import workloads
+
+NAMES = [*workloads.SEQUENCES, *workloads.TREES, *workloads.KERNELS, *workloads.IMAGES]
+PEERS = {"Paddle": "#0072b2", "PyTorch": "#e69f00", "usual TensorFlow": "#cc79a7", "floor": "#999"}
+BATCHES = 8
+
+Ask = Callable[[str], float]
+
+
+@contextlib.contextmanager
+def paddle_workers(python: str | None) -> Iterator[list[Ask]]:
+    """Paddle on one thread and on all. Neither is always the faster, so the faster counts."""
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for threads in {"1", str(os.cpu_count())} if python else ():
+            process = subprocess.Popen(
+                [python, Path(__file__).parent / "paddle" / "worker.py"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "OMP_NUM_THREADS": threads, "FLAGS_paddle_num_threads": threads},
+                text=True,
+            )
+
+            def ask(line: str, process: Any = stack.enter_context(process)) -> float:  # noqa: B008
+                print(line, file=process.stdin, flush=True)
+                return float(process.stdout.readline())
+
+            workers.append(ask)
+        yield workers
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def check_equal(peer: str, results: Any, expected: Any, arrays: dict[str, np.ndarray]) -> None:
+    """Within 1e-5 of the largest value, on the real steps."""
+    for found, wanted in zip(results, expected, strict=False):
+        found, wanted = np.asarray(found), np.asarray(wanted)
+        if found.ndim > wanted.ndim:
+            found = found[workloads.step_mask(arrays["splits"])].reshape(wanted.shape)
+        tolerance = 1e-5 * np.abs(wanted).max()
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance, err_msg=peer)
+
+
+def measure(name: str, paddle: list[Ask], rounds: int) -> dict[str, float]:
+    """Median milliseconds. In each round, every contender in turn runs the stream of batches."""
+    contenders = {"tfops": with_tensorflow.ours, "usual TensorFlow": with_tensorflow.usual}
+    if importlib.util.find_spec("torch"):
+        contenders["PyTorch"] = importlib.import_module("with_torch").pytorch
+    contenders["floor"] = with_tensorflow.floor
+    batches = [workloads.arrays(name, batch) for batch in range(BATCHES)]
+    runs = {k: list(map(prepare, batches)) for k, f in contenders.items() if (prepare := f(name))}
+    paddle = [] if name.endswith("_last") else paddle  # Paddle has no channels last
+
+    for batch, arrays in enumerate(batches):
+        results = {key: stream[batch]() for key, stream in runs.items()}
+        results.pop("floor", None)
+        for ask in paddle:  # its gradients are faulty, so only its output is compared
+            with tempfile.TemporaryDirectory() as directory:
+                ask(f"{name} {batch} {directory}/output.npy")
+                results["Paddle"] = [np.load(f"{directory}/output.npy")]
+        for peer, found in results.items():
+            check_equal(peer, found, results["tfops"], arrays)
+
+    times: dict[Any, list[float]] = {key: [] for key in [*runs, *paddle]}
+    for _ in range(rounds):
+        for key, taken in times.items():
+            time.sleep(0.2)  # let the last contender's threads stop spinning
+            if key in runs:
+                taken += map(seconds, runs[key])
+            else:
+                taken += [key(f"{name} {batch}") for batch in range(BATCHES)]
+    medians = {key: 1e3 * float(np.median(taken)) for key, taken in times.items()}
+    if paddle:
+        medians["Paddle"] = min(map(medians.pop, paddle))
+    return medians
+
+
+def table_row(name: str, ms: dict[str, float]) -> str:
+    def cell(peer: str) -> str:
+        if peer not in ms:
+            return "" if peer == "floor" or (peer == "Paddle" and "_last" in name) else "skipped"
+        if peer == "floor":
+            return f"{ms[peer]:.3g} | {ms['tfops'] / ms[peer]:.2f}"
+        return f"{ms[peer]:.3g} ({ms[peer] / ms['tfops']:.1f}x)"
+
+    cells = [name, f"{ms['tfops']:.3g}", *map(cell, PEERS)] + [""] * ("floor" not in ms)
+    return f"| {' | '.join(cells)} |"
+
+
+def draw(results: dict[str, dict[str, float]], path: str) -> None:
+    from matplotlib import pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.62 * len(results)), layout="constrained")
+    for offset, (peer, colour) in enumerate(PEERS.items()):
+        rows = [(i, ms[peer] / ms["tfops"]) for i, ms in enumerate(results.values()) if peer in ms]
+        if rows:
+            places, ratios = np.transpose(rows)
+            bars = axes.barh(places + 0.21 * (offset - 1.5), ratios - 1, 0.2, 1, color=colour)
+            bars.set_label(peer)
+            axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="Time as a multiple of tfops's (to the right, tfops is faster)")
+    ticks = [0.5, 1, 2, 5, 10, 20, 50]
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_yticks(range(len(results)), results)
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"some of {NAMES}")
+    parser.add_argument("--paddle", metavar="PYTHON", help="an interpreter with Paddle 1.8.5")
+    parser.add_argument("--chart", default="performance.png", help="where to draw the chart")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {NAMES}")
+
+    print(f"| Workload | tfops, ms | {' | '.join(PEERS)} | Of the floor |\n{'|---' * 7}|")
+    results = {}
+    with paddle_workers(arguments.paddle) as paddle:
+        for name in arguments.names:
+            results[name] = measure(name, paddle, arguments.rounds)
+            print(table_row(name, results[name]), flush=True)
+    draw(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Running an ordinary layer on every step."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops.layers._base import Shape, StepLayer, check_layer, is_ragged, register, split_shape
+from tfops.layers._steps import Steps
+
+
+@register
+class PerStep(StepLayer):
+    """Apply a dense layer, such as Dense, Dropout or a whole model, to every real step.
+
+    The layer sees the steps of all rows as one batch, so BatchNormalization takes its statistics
+    from the real steps alone. In a padded batch, masked steps get zeros.
+
+    Args:
+        layer: A layer with one input and one output, `[steps, features...]`.
+
+    Shapes:
+        Ragged or padded `[rows, steps, features...]` gives `[rows, steps, outputs...]`.
+
+    >>> x = tf.RaggedTensor.from_row_lengths(tf.ones([3, 8]), [1, 2])
+    >>> tfops.layers.PerStep(keras.layers.Dense(4))(x).shape
+    TensorShape([2, None, 4])
+    """
+
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        # The wrapped layer casts its own inputs, under its own policy.
+        super().__init__(**{"autocast": False, **kwargs})
+        self.layer = check_layer(layer)
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.layer.built:
+            self.layer.build((None, *split_shape(input_shape)[1]))
+
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        steps = Steps(inputs, mask)
+        values = self._one(self.layer(steps.rows.flat_values))  # Keras passes `training` down
+        self._penalise(steps.rows.with_flat_values(values))
+        return steps.restore(values)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        outer, step = split_shape(input_shape)
+        return (*outer, *self.layer.compute_output_shape((None, *step))[1:])
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        outer, step = split_shape(inputs.shape)
+        spec = self._one(self.layer(keras.KerasTensor((None, *step), inputs.dtype)))
+        return keras.KerasTensor((*outer, *spec.shape[1:]), spec.dtype, ragged=is_ragged(inputs))
+
+    def _one(self, outputs: Any) -> Any:
+        if not (tf.is_tensor(outputs) or isinstance(outputs, keras.KerasTensor)):
+            raise ValueError(f"`layer` must return one tensor. Received: {outputs}")
+        return outputs
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "PerStep":
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})

@@ -1,0 +1,65 @@
+"""Pooling over ragged or masked sequences, as a layer."""
+
+from typing import Any
+
+import keras
+
+from tfops import raw
+from tfops.layers._base import Shape, StepLayer, is_ragged, last_open_axis, register, split_shape
+from tfops.layers._steps import Steps
+from tfops.raw import _checks
+from tfops.raw._sequence_pool import POOL_TYPES
+
+
+@register
+class SequencePool(StepLayer):
+    """Reduce the real steps of each row, or the nodes of each tree, to one.
+
+    Args:
+        pool_type: `"max"`, `"sum"`, `"average"`, `"sqrt"` (the sum over the root of the length),
+            `"first"` or `"last"`.
+        pad_value: The result for an empty row.
+
+    Shapes:
+        Ragged or padded `[rows, steps, features...]` gives `[rows, features...]`. Nested ragged
+        rows lose their innermost level.
+
+    >>> x = tf.ragged.constant([[[1.0], [3.0]], []], ragged_rank=1)
+    >>> tfops.layers.SequencePool("max")(x).numpy().tolist()
+    [[3.0], [0.0]]
+    """
+
+    def __init__(self, pool_type: str = "max", *, pad_value: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.pool_type = _checks.choice("pool_type", pool_type, POOL_TYPES)
+        self.pad_value = _checks.number("pad_value", pad_value)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        rows = Steps(inputs, mask).rows
+        outputs = raw.sequence_pool(rows, self.pool_type, pad_value=self.pad_value)
+        self._penalise(outputs)
+        return outputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        if len(input_shape) < 3 or input_shape[-1] is None:
+            raise ValueError(
+                f"The input of `{self.name}` must have shape [rows, steps, features...], with "
+                "fixed features; `tf.ragged.constant` leaves the features ragged unless it is "
+                f"given `ragged_rank=1`. Received: shape {tuple(input_shape)}"
+            )
+        outer, step = split_shape(input_shape)
+        return (*outer[:-1], *step)
+
+    def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
+        ragged = is_ragged(inputs) and last_open_axis(inputs.shape) > 1
+        shape = self.compute_output_shape(inputs.shape)
+        return keras.KerasTensor(shape, inputs.dtype, ragged=ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "pool_type": self.pool_type, "pad_value": self.pad_value}

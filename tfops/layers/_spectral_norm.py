@@ -1,0 +1,304 @@
+"""Spectral normalisation as a reparametrisation of another layer's weights."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfops.layers._base import check_backend, check_layer, register, symbolic
+from tfops.layers._kernels import (
+    Kernel,
+    Normalising,
+    check_not_quantised,
+    find_kernels,
+    short_names,
+    walk,
+)
+from tfops.layers._linear_maps import ConvolutionMap, LinearMap, linear_maps
+from tfops.layers._substitution import Substitution
+from tfops.raw import _checks
+from tfops.raw._kernel import accumulator
+from tfops.raw._power_iteration import MAX_ITERATIONS
+
+
+@register
+class SpectralNorm(Normalising):
+    """Make a layer compute with `W / sigma`, where sigma is the largest singular value of `W`.
+
+    This holds in training and in inference. The stored `W` is never overwritten, and the gradient
+    flows through sigma. Each call estimates sigma by power iteration from the weights `u` and `v`,
+    which converge when the layer is built and advance only when it is trainable and called with
+    `training=True`. The result doesn't depend on the scale of `W`.
+
+    Args:
+        layer: The layer to wrap, which stays available as `.layer`. Set any `dtype` on it.
+        power_iterations: The iterations in each call.
+        weight_names: The weights to normalise, such as `["kernel"]` or `["query/kernel"]`. None
+            picks every kernel and embedding table of the layer and its sublayers.
+        axis: The output axis or axes of each weight. None picks them by the layer's kind.
+        max_norm: If given, only shrink: scale by `min(1, max_norm / sigma)`.
+        operator_norm: Whether to take sigma of a convolution as a linear map on the input's size,
+            rather than of its kernel as a matrix.
+        epsilon: Added to the norms in the iteration, relative to the vectors' scale.
+        seed: For the first `u` and `v`.
+
+    Shapes:
+        Those of `layer`. Its arguments, masks, losses and state pass through.
+
+    >>> dense = keras.layers.Dense(2, kernel_initializer=keras.initializers.Identity(4.0))
+    >>> layer = tfops.layers.SpectralNorm(dense)
+    >>> layer(tf.constant([[1.0, 2.0]])).numpy().round(3).tolist()
+    [[1.0, 2.0]]
+    >>> round(float(layer.sigma["kernel"]), 3)
+    4.0
+    """
+
+    def __init__(
+        self,
+        layer: keras.Layer,
+        power_iterations: int = 1,
+        *,
+        weight_names: Sequence[str] | None = None,
+        axis: int | Sequence[int] | None = None,
+        max_norm: float | None = None,
+        operator_norm: bool = False,
+        epsilon: float = 1e-12,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_backend(self)
+        self._take_signatures(check_layer(layer))
+        dtype = kwargs.pop("dtype", None)
+        if dtype is not None and keras.dtype_policies.get(dtype).name != layer.dtype_policy.name:
+            raise ValueError(
+                "`dtype` must be set on the wrapped layer, whose policy SpectralNorm follows. "
+                f"Received: dtype={dtype!r} around a layer with {layer.dtype_policy.name!r}"
+            )
+        # Under a mixed policy of its own, the wrapper would read the weights in half precision.
+        super().__init__(**{**kwargs, "dtype": layer.variable_dtype, "autocast": False})
+        self.layer = layer
+        self.power_iterations = _checks.integer(
+            "power_iterations", power_iterations, 1, MAX_ITERATIONS
+        )
+        self.weight_names = _check_names(weight_names)
+        self.axis = _check_axis(axis)
+        if max_norm is not None:
+            max_norm = _checks.magnitude("max_norm", max_norm, allow_zero=False)
+        self.max_norm = max_norm
+        self.operator_norm = operator_norm
+        self.epsilon = _checks.magnitude("epsilon", epsilon, allow_zero=True)
+        self.seed = None if seed is None else _checks.integer("seed", seed, 0)
+        self.supports_masking = layer.supports_masking
+        self._maps: list[LinearMap] = []
+        self._vectors: list[keras.Variable] = []  # u and v of the first map, then of the second...
+        if not self.trainable:
+            layer.trainable = False
+        if hasattr(layer, "state_size"):  # so that `keras.layers.RNN` takes a wrapped cell
+            for name in ("state_size", "output_size", "get_initial_state"):
+                if hasattr(layer, name):
+                    setattr(self, name, getattr(layer, name))
+
+    def _take_signatures(self, layer: keras.Layer) -> None:
+        """Keras routes shapes, masks and `training` by signature: show it the wrapped layer's."""
+        signature = inspect.signature(layer.call)
+        self._passes_training = "training" in signature.parameters
+        if not self._passes_training:
+            training = inspect.Parameter("training", inspect.Parameter.KEYWORD_ONLY, default=None)
+            parameters = sorted([*signature.parameters.values(), training], key=lambda p: p.kind)
+            signature = signature.replace(parameters=parameters)
+        call: Any = functools.partial(type(self).call, self)
+        call.__signature__ = signature
+        vars(self)["call"] = call
+        build: Any = self.build  # Keras makes it a function of this instance
+        build.__signature__ = inspect.signature(layer.build)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built and not self.layer.built:
+            # Only a call builds every kind of layer: some have no `build`, but sublayers that do.
+            with keras.name_scope(self.name):
+                self._call_symbolically(args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _call_symbolically(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = keras.tree.map_structure(symbolic, (args, self._inner_keywords(kwargs)))
+        return self.layer(*args, **kwargs)
+
+    def _inner_keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in kwargs.items() if k != "training" or self._passes_training}
+
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        if not self.layer.built:
+            self.layer.build(*args, **kwargs)
+        if self._maps:
+            return
+        kernels = self._find_kernels()
+        for linear_map in linear_maps(kernels, self.axis, self.operator_norm):
+            self._add_vectors(linear_map)
+            self._maps.append(linear_map)
+
+    def _find_kernels(self) -> list[Kernel]:
+        for _, layer in walk(self.layer):
+            check_not_quantised(layer)
+        kernels = find_kernels(self.layer, self.weight_names)
+        held = [weight.name for weight in self.layer.weights]
+        for name in self.weight_names or ():
+            if not any(kernel.answers_to(name) for kernel in kernels):
+                raise ValueError(
+                    "`weight_names` must name weights of rank 2 or more. "
+                    f"Received: {name!r} for the layer `{self.layer.name}`, which has {held}"
+                )
+        if not kernels:
+            raise ValueError(
+                "`layer` must have a kernel or an embedding table that isn't normalised already; "
+                f"name any other in `weight_names`. Received: `{self.layer.name}`, which has {held}"
+            )
+        return kernels
+
+    def _add_vectors(self, linear_map: LinearMap) -> None:
+        """Warm up in the initializers: Keras may put off creating the wrapped layer's weights."""
+        dtype = accumulator(tf.as_dtype(linear_map.kernel.variable.dtype))
+        seed = np.random.randint(2**31) if self.seed is None else self.seed
+
+        def warm_u(shape: Any, dtype: str) -> tf.Tensor:
+            u = keras.random.normal(shape, dtype=dtype, seed=seed)
+            zeros = tf.zeros(linear_map.sizes[1], dtype)  # as a stale `v`, this makes it converge
+            return self._track(linear_map, tf.math.l2_normalize(u), zeros)[0]
+
+        def warm_v(shape: Any, dtype: str) -> tf.Tensor:
+            v = tf.math.l2_normalize(keras.random.normal(shape, dtype=dtype, seed=seed + 1))
+            return self._track(linear_map, tf.convert_to_tensor(u), v)[1]
+
+        def add(name: str, size: int, initializer: Any) -> keras.Variable:
+            return self.add_weight(
+                name=name if not self._maps else f"{name}_{len(self._maps)}",
+                shape=(size,),
+                initializer=initializer,
+                dtype=dtype.name,
+                trainable=False,
+                autocast=False,
+                aggregation="only_first_replica",
+            )
+
+        u = add("u", linear_map.sizes[0], warm_u)
+        self._vectors += [u, add("v", linear_map.sizes[1], warm_v)]
+
+    def _track(self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor) -> Any:
+        weight = tf.stop_gradient(linear_map.kernel.value())
+        u, v = linear_map.track(weight, u, v, self.power_iterations, self.epsilon)
+        return [
+            tf.reshape(tf.stop_gradient(x), [n])
+            for x, n in zip((u, v), linear_map.sizes, strict=True)
+        ]
+
+    def _normalise(self, advance: bool) -> list[tuple[Kernel, tf.Tensor, tf.Tensor]]:
+        """Each kernel, the value to compute with, and its sigma."""
+        results = []
+        for linear_map, *stored in zip(
+            self._maps, self._vectors[::2], self._vectors[1::2], strict=True
+        ):
+            vectors = self._track(linear_map, *map(tf.convert_to_tensor, stored))
+            if advance:
+                for variable, vector in zip(stored, vectors, strict=True):
+                    variable.assign(vector)
+            weight = linear_map.kernel.value()
+            normalised, sigma = linear_map.normalise(weight, *vectors)
+            if self.max_norm is not None:
+                normalised = tf.where(sigma > self.max_norm, self.max_norm * normalised, weight)
+            results.append((linear_map.kernel, normalised, sigma))
+        return results
+
+    def _assignments(self, advance: bool = False) -> list[tuple[keras.Variable, tf.Tensor]]:
+        return [
+            x for kernel, value, _ in self._normalise(advance) for x in kernel.assignments(value)
+        ]
+
+    @property
+    def sigma(self) -> dict[str, tf.Tensor]:
+        """The present estimate for each weight, by name."""
+        names = short_names([linear_map.kernel for linear_map in self._maps])
+        return dict(zip(names, (sigma for *_, sigma in self._normalise(False)), strict=True))
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(self.call).bind(*args, **kwargs).arguments
+        self._check_input_size(next(iter(given.values())))
+        advance = bool(given.get("training")) and self.trainable
+        with Substitution(self._assignments(advance)) as scope:
+            outputs = self.layer(*args, **self._inner_keywords(kwargs))
+        self.add_loss(scope.losses)
+        # `RNN` resets the dropout masks of its own cells only, so a wrapped cell would keep one.
+        for reset in ("reset_dropout_mask", "reset_recurrent_dropout_mask"):
+            if hasattr(self.layer, reset):
+                getattr(self.layer, reset)()
+        return outputs
+
+    def _check_input_size(self, inputs: Any) -> None:
+        """An operator norm holds for the input size that it was taken on."""
+        if not any(isinstance(x, ConvolutionMap) for x in self._maps):
+            return
+        built = (self.layer.get_build_config() or {}).get("input_shape")
+        if built and tf.is_tensor(inputs) and not inputs.shape[1:].is_compatible_with(built[1:]):
+            raise ValueError(
+                "With `operator_norm=True` the input must keep the size that the layer was built "
+                f"for, {tuple(built[1:])}. Received: shape {inputs.shape}"
+            )
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call_symbolically(args, kwargs)
+
+    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.layer.compute_output_shape(*args, **kwargs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        return self.layer.compute_mask(inputs, previous_mask)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        """The wrapped layer's config holds the shapes."""
+        return {"built": True} if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        # A layer with no `build` of its own gets its weights when the model first calls it.
+        if all(layer.built for _, layer in walk(self.layer)):
+            self.build()
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        del config["dtype"]
+        return {
+            **config,
+            "layer": keras.saving.serialize_keras_object(self.layer),
+            "power_iterations": self.power_iterations,
+            "weight_names": self.weight_names,
+            "axis": self.axis,
+            "max_norm": self.max_norm,
+            "operator_norm": self.operator_norm,
+            "epsilon": self.epsilon,
+            "seed": self.seed,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SpectralNorm":
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def _check_names(names: Any) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    listed = (names,) if isinstance(names, str) else names
+    if (
+        not isinstance(listed, Sequence)
+        or not listed
+        or not all(isinstance(x, str) for x in listed)
+    ):
+        raise ValueError(f"`weight_names` must be a list of names. Received: {names!r}")
+    return tuple(listed)
+
+
+def _check_axis(axis: Any) -> tuple[int, ...] | None:
+    if axis is None:
+        return None
+    listed = axis if isinstance(axis, Sequence) and axis else [axis]
+    return tuple(_checks.integer("axis", x, -32, 31) for x in listed)

@@ -1,0 +1,75 @@
+"""Reading a ragged or a masked batch as its real steps, and writing results back in its form."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfops.raw import _checks
+from tfops.raw._packing import Packing, as_padded, as_rows
+from tfops.raw._rows import checked_splits
+
+
+class Steps:
+    """The real steps of `inputs`, as the ragged batch `rows`.
+
+    A padded batch has its steps on axis 1, and without a `mask` they are all real.
+    """
+
+    def __init__(self, inputs: tf.Tensor | tf.RaggedTensor, mask: Any) -> None:
+        self.padded = not isinstance(inputs, tf.RaggedTensor)
+        if self.padded and inputs.shape.rank < 2:
+            raise ValueError(
+                f"The input must have shape [rows, steps, ...]. Received: shape {inputs.shape}"
+            )
+        self._inputs = inputs
+        self._packing = None if mask is None else Packing(_flat_mask(inputs, mask))
+        self.rows = self.select(inputs)
+
+    def select(self, x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
+        """The real steps of `x`, which is laid out like the inputs."""
+        return as_rows(x) if self._packing is None else self._packing.pack_rows(as_rows(x))
+
+    def restore(self, values: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
+        """Put one value for each real step in its place. Masked steps get zeros."""
+        if self._packing is not None:
+            values = self._packing.unpack(values)
+        if self.padded:
+            return as_padded(values, self._inputs)
+        return self._inputs.with_flat_values(values)
+
+
+def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
+    """Return `x` once it is known to have the rows and steps of `like`."""
+    rule = f"`{name}` must have the rows and steps of {like_name}"
+    ranks = [y.ragged_rank if isinstance(y, tf.RaggedTensor) else 0 for y in (x, like)]
+    if ranks[0] != ranks[1] or x.shape.rank < 2:
+        forms = [f"{'ragged' if rank else 'dense'}" for rank in ranks]
+        raise ValueError(
+            f"{rule}. Received: {forms[0]} shape {x.shape} for {forms[1]} shape {like.shape}"
+        )
+    if not ranks[0]:
+        found, wanted = tf.shape(x)[:2], tf.shape(like)[:2]
+        fits = tf.reduce_all(tf.equal(found, wanted))
+        return _checks.require(x, fits, rule + ". Received: {} for {}", found, wanted)
+    found, wanted = (
+        tf.concat([tf.cast(splits, tf.int32) for splits in y.nested_row_splits], 0)
+        for y in (x, like)
+    )
+    # Joined both ways round, they compare without an error of TensorFlow's if their sizes differ.
+    fits = tf.equal(tf.size(found), tf.size(wanted)) & tf.reduce_all(
+        tf.equal(tf.concat([found, wanted], 0), tf.concat([wanted, found], 0))
+    )
+    message = rule + ". Received: row splits {} for {}"
+    return x.with_flat_values(_checks.require(x.flat_values, fits, message, found, wanted))
+
+
+def _flat_mask(inputs: Any, mask: Any) -> tf.Tensor:
+    ragged = isinstance(inputs, tf.RaggedTensor)
+    if mask.shape.rank != (inputs.ragged_rank + 1 if ragged else 2):
+        raise ValueError(
+            "`mask` must have shape [rows, steps]; nested rows must be ragged. "
+            f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
+        )
+    mask = as_rows(same_steps("mask", mask, inputs, "the input")).flat_values
+    with tf.control_dependencies([checked_splits("inputs", inputs)] if ragged else []):
+        return tf.identity(tf.cast(mask, tf.bool))

@@ -1,0 +1,44 @@
+"""Letting a layer read other values for some of its weights, with all else as usual."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+class Substitution(keras.StatelessScope):
+    """A scope in which some variables read as other values.
+
+    A plain `StatelessScope` also swallows assignments, which freezes dropout seeds and RNN state,
+    drops activity losses and hides an enclosing scope. This one passes all three through. With no
+    enclosing scope to take them, the losses wait in `losses`.
+    """
+
+    def __init__(self, values: Iterable[tuple[keras.Variable, tf.Tensor]]) -> None:
+        super().__init__(values, initialize_variables=False)
+
+    def __enter__(self) -> "Substitution":
+        super().__enter__()
+        self.collect_losses = self.original_scope is None or self.original_scope.collect_losses
+        return self
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        value = super().get_current_value(variable)
+        if value is None and self.original_scope is not None:
+            return self.original_scope.get_current_value(variable)
+        return value
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        variable, value = update
+        self.__exit__(None, None, None)
+        try:
+            variable.assign(value)
+        finally:
+            self.__enter__()
+
+    def add_loss(self, loss: tf.Tensor) -> None:
+        if self.original_scope is None:
+            super().add_loss(loss)
+        else:
+            self.original_scope.add_loss(loss)

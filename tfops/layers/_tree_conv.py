@@ -1,0 +1,157 @@
+"""Convolution over trees, as a layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops import raw
+from tfops.layers._base import KernelLayer, Shape, register
+from tfops.layers._steps import Steps, same_steps
+from tfops.raw import _checks, _forest
+from tfops.raw._packing import as_rows
+from tfops.raw._tree_conv import check_options, convolve_edges
+
+
+@register
+class TreeConv(KernelLayer):
+    """Tree-based convolution: each node mixes its own features with its descendants'.
+
+    Call it on `[nodes, parents]`, as `raw.ragged_tree_conv` takes them, or on `[nodes, edge_set]`,
+    as `raw.tree_conv` does. Under a mask, node ids count the real nodes only, so they are the same
+    wherever the padding stands.
+
+    Args:
+        units: The number of output features.
+        num_filters: If given, PaddlePaddle's extra output axis.
+        max_depth: The number of levels in a window, 2 or more.
+        coefficients: `"paddle"` or `"paper"`.
+        validate: Whether to raise on a malformed tree.
+        activation, use_bias, and the initializers, regularizers and constraints: As for `Conv1D`.
+
+    Shapes:
+        Ragged or padded nodes `[rows, nodes, features]`, with parents `[rows, nodes]` or edges
+        `[rows, edges, 2]`, give `[rows, nodes, units]` or `[rows, nodes, units, num_filters]`.
+        Padded nodes give a mask too: with an edge set, that of each tree's `edges + 1` nodes.
+
+    >>> nodes = tf.RaggedTensor.from_row_lengths(tf.ones([4, 8]), [3, 1])
+    >>> parents = tf.ragged.constant([[-1, 0, 0], [-1]])
+    >>> tfops.layers.TreeConv(16, activation="tanh")([nodes, parents]).shape
+    TensorShape([2, None, 16])
+    """
+
+    def __init__(
+        self,
+        units: int,
+        num_filters: int | None = None,
+        *,
+        max_depth: int = 2,
+        coefficients: str = "paddle",
+        validate: bool = True,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            activation=activation,
+            use_bias=use_bias,
+            kernel_initializer=kernel_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            bias_regularizer=bias_regularizer,
+            activity_regularizer=activity_regularizer,
+            kernel_constraint=kernel_constraint,
+            bias_constraint=bias_constraint,
+            **kwargs,
+        )
+        self.units = _checks.integer("units", units, 1)
+        if num_filters is not None:
+            num_filters = _checks.integer("num_filters", num_filters, 1)
+        self.num_filters = num_filters
+        self.max_depth = check_options(max_depth, coefficients)
+        self.coefficients = coefficients
+        self.validate = validate
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        outputs: Any = self.compute_output_shape(input_shape)[2:]
+        self._add_kernel_and_bias((self._features(input_shape[0]), 3, *outputs), self._initialize)
+
+    def _initialize(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
+        """Show the initializer a matrix, from which it reads the right fan-in and fan-out."""
+        if isinstance(self.kernel_initializer, keras.initializers.Constant):
+            return self.kernel_initializer(shape, dtype=dtype)  # its value may be a whole kernel
+        matrix = (3 * shape[0], math.prod(shape[2:]))
+        return tf.reshape(self.kernel_initializer(matrix, dtype=dtype), shape)
+
+    def call(self, inputs: Sequence[Any], mask: Any = None) -> Any:
+        self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        nodes, links = inputs
+        self._features(nodes.shape, self.kernel.shape[0])
+        node_mask = self._node_mask(inputs, mask)
+        steps = Steps(_checks.floats("nodes", nodes), node_mask)
+        kernel = _checks.weights("kernel", self.kernel, nodes.dtype)
+        if links.shape.rank == 3:
+            options = (self.max_depth, self.coefficients, self.validate)
+            outputs = convolve_edges(steps.rows, _edge_set(links), kernel, *options)
+        else:
+            if node_mask is not None and steps.padded != isinstance(links, tf.RaggedTensor):
+                links = steps.select(same_steps("parents", links, nodes, "the nodes"))
+            outputs = raw.ragged_tree_conv(
+                steps.rows,
+                as_rows(links),
+                kernel,
+                max_depth=self.max_depth,
+                coefficients=self.coefficients,
+                validate=self.validate,
+            )
+        return steps.restore(self._activate(outputs).flat_values)
+
+    def _node_mask(self, inputs: Sequence[Any], mask: Any) -> Any:
+        nodes, links = inputs
+        mask = keras.tree.flatten(mask)[0]
+        if len(links.shape) == 2 or isinstance(nodes, tf.RaggedTensor):
+            return mask
+        # Without a symbolic mask, later layers take theirs from the real tensor when it arrives.
+        if isinstance(nodes, keras.KerasTensor):
+            return None
+        real = tf.ones(tf.shape(nodes)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        return _forest.node_mask(_edge_set(links), real)
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
+        return self._node_mask(inputs, mask)
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        ranks = [len(shape) if isinstance(shape, Sequence) else None for shape in input_shape]
+        if ranks not in ([3, 2], [3, 3]):
+            raise ValueError(
+                f"`{self.name}` must be called on [nodes, parents] or [nodes, edge_set], of shapes "
+                "[rows, nodes, features], [rows, nodes] and [rows, edges, 2]. "
+                f"Received: shapes {input_shape}"
+            )
+        extra = () if self.num_filters is None else (self.num_filters,)
+        return (*input_shape[0][:2], self.units, *extra)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "units": self.units,
+            "num_filters": self.num_filters,
+            "max_depth": self.max_depth,
+            "coefficients": self.coefficients,
+            "validate": self.validate,
+        }
+
+
+def _edge_set(links: Any) -> tf.Tensor:
+    return _forest.check_edge_set(
+        links.to_tensor() if isinstance(links, tf.RaggedTensor) else links
+    )
