@@ -5,12 +5,11 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import argparse
-import contextlib
 import importlib.util
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,29 +21,32 @@ NAMES = [*workloads.SEQUENCES, *workloads.TREES, *workloads.KERNELS, *workloads.
 PEERS = {"Paddle": "#0072b2", "PyTorch": "#e69f00", "usual TensorFlow": "#cc79a7", "floor": "#999"}
 BATCHES = 8
 
-Ask = Callable[[str], float]
 
+class Paddle:
+    """Paddle in its own interpreter. Its tree gradient sometimes crashes, so it restarts."""
 
-@contextlib.contextmanager
-def paddle_workers(python: str | None) -> Iterator[list[Ask]]:
-    """Paddle on one thread and on all. Neither is always the faster, so the faster counts."""
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for threads in {"1", str(os.cpu_count())} if python else ():
-            process = subprocess.Popen(
-                [python, Path(__file__).parent / "paddle" / "worker.py"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={**os.environ, "OMP_NUM_THREADS": threads, "FLAGS_paddle_num_threads": threads},
-                text=True,
-            )
+    def __init__(self, python: str, threads: int) -> None:
+        self._command = [python, Path(__file__).parent / "paddle" / "worker.py"]
+        self._threads = dict.fromkeys(["OMP_NUM_THREADS", "FLAGS_paddle_num_threads"], str(threads))
+        self._start()
 
-            def ask(line: str, process: Any = stack.enter_context(process)) -> float:  # noqa: B008
-                print(line, file=process.stdin, flush=True)
-                return float(process.stdout.readline())
+    def _start(self) -> None:
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        self._process = subprocess.Popen(
+            self._command, env={**os.environ, **self._threads}, text=True, **pipes
+        )
 
-            workers.append(ask)
-        yield workers
+    def ask(self, line: str) -> float:
+        for _ in range(5):
+            print(line, file=self._process.stdin, flush=True)
+            if answer := self._process.stdout.readline():
+                return float(answer)
+            errors = self.close()
+            self._start()
+        raise RuntimeError(f"Paddle failed on `{line}`:\n{errors}")
+
+    def close(self) -> str:
+        return self._process.communicate()[1]
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -63,22 +65,21 @@ def check_equal(peer: str, results: Any, expected: Any, arrays: dict[str, np.nda
         np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance, err_msg=peer)
 
 
-def measure(name: str, paddle: list[Ask], rounds: int) -> dict[str, float]:
+def measure(name: str, paddle: list[Paddle], rounds: int) -> dict[str, float]:
     """Median milliseconds. In each round, every contender in turn runs the stream of batches."""
     contenders = {"tfops": with_tensorflow.ours, "usual TensorFlow": with_tensorflow.usual}
     if importlib.util.find_spec("torch"):
         contenders["PyTorch"] = importlib.import_module("with_torch").pytorch
     contenders["floor"] = with_tensorflow.floor
     batches = [workloads.arrays(name, batch) for batch in range(BATCHES)]
-    runs = {k: list(map(prepare, batches)) for k, f in contenders.items() if (prepare := f(name))}
-    paddle = [] if name.endswith("_last") else paddle  # Paddle has no channels last
+    runs = {key: list(map(contender(name), batches)) for key, contender in contenders.items()}
 
     for batch, arrays in enumerate(batches):
         results = {key: stream[batch]() for key, stream in runs.items()}
         results.pop("floor", None)
-        for ask in paddle:  # its gradients are faulty, so only its output is compared
+        for worker in paddle:  # its gradients are faulty, so only its output is compared
             with tempfile.TemporaryDirectory() as directory:
-                ask(f"{name} {batch} {directory}/output.npy")
+                worker.ask(f"{name} {batch} {directory}/output.npy")
                 results["Paddle"] = [np.load(f"{directory}/output.npy")]
         for peer, found in results.items():
             check_equal(peer, found, results["tfops"], arrays)
@@ -90,22 +91,26 @@ def measure(name: str, paddle: list[Ask], rounds: int) -> dict[str, float]:
             if key in runs:
                 taken += map(seconds, runs[key])
             else:
-                taken += [key(f"{name} {batch}") for batch in range(BATCHES)]
+                taken += [key.ask(f"{name} {batch}") for batch in range(BATCHES)]
     medians = {key: 1e3 * float(np.median(taken)) for key, taken in times.items()}
     if paddle:
         medians["Paddle"] = min(map(medians.pop, paddle))
     return medians
 
 
+def decimals(ms: float) -> int:
+    return 2 if ms < 10 else 1 if ms < 100 else 0
+
+
 def table_row(name: str, ms: dict[str, float]) -> str:
     def cell(peer: str) -> str:
         if peer not in ms:
-            return "" if peer == "floor" or (peer == "Paddle" and "_last" in name) else "skipped"
+            return "" if peer == "Paddle" and "_last" in name else "skipped"
         if peer == "floor":
             return f"{ms[peer]:.3g} | {ms['tfops'] / ms[peer]:.2f}"
-        return f"{ms[peer]:.3g} ({ms[peer] / ms['tfops']:.1f}x)"
+        return f"{ms[peer]:.{decimals(ms[peer])}f} ({ms[peer] / ms['tfops']:.1f}x)"
 
-    cells = [name, f"{ms['tfops']:.3g}", *map(cell, PEERS)] + [""] * ("floor" not in ms)
+    cells = [name, f"{ms['tfops']:.3g}", *map(cell, PEERS)]
     return f"| {' | '.join(cells)} |"
 
 
@@ -142,10 +147,14 @@ def main() -> None:
 
     print(f"| Workload | tfops, ms | {' | '.join(PEERS)} | Of the floor |\n{'|---' * 7}|")
     results = {}
-    with paddle_workers(arguments.paddle) as paddle:
-        for name in arguments.names:
-            results[name] = measure(name, paddle, arguments.rounds)
-            print(table_row(name, results[name]), flush=True)
+    for name in arguments.names:
+        # Neither one thread nor all is always the faster, so the faster counts.
+        runs_paddle = arguments.paddle and not name.endswith("_last")  # it has no channels last
+        paddle = [Paddle(arguments.paddle, n) for n in {1, os.cpu_count()} if runs_paddle]
+        results[name] = measure(name, paddle, arguments.rounds)
+        for worker in paddle:
+            worker.close()
+        print(table_row(name, results[name]), flush=True)
     draw(results, arguments.chart)
 
 

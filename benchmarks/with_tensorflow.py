@@ -137,8 +137,8 @@ def usual(name: str) -> Prepare:
     return traced(trained(shuffle, 1), pick("g", "x"), [1, 1])
 
 
-def floor(name: str) -> Prepare | None:
-    """The three uncompiled products of the same size, or for the shuffle two copies."""
+def floor(name: str) -> Prepare:
+    """The three uncompiled products of the same size, or else a copy of the input and of `g`."""
 
     def products(g: tf.Tensor, x: tf.Tensor, w: tf.Tensor) -> Any:
         return x @ w, tf.matmul(g, w, transpose_b=True), tf.matmul(x, g, transpose_a=True)
@@ -147,9 +147,9 @@ def floor(name: str) -> Prepare | None:
         w = a["w"].reshape(-1, a["w"].shape[-1])
         return [a["g"], workloads.normal(len(a["x"]), len(w)), w]
 
-    if name in IMAGES:
+    if name in IMAGES or name in KERNELS:
         return traced(lambda *x: [tf.raw_ops.DeepCopy(x=y) for y in x], pick("g", "x"), [1, 1])
-    return None if name in KERNELS else traced(products, widened, [1, 1, 0])
+    return traced(products, widened, [1, 1, 0])
 
 
 def flat_links(a: Arrays) -> list[np.ndarray]:

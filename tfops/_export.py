@@ -89,8 +89,7 @@ def export_saved_model(
     root = _Root()
     root.serve = serve
     root.variables = list(signature.variables)
-    trainable = {id(variable.value) for variable in model.trainable_variables}
-    root.trainable_variables = [x for x in root.variables if id(x) in trainable]
+    root.trainable_variables = [variable.value for variable in model.trainable_variables]
     root.tables = _resources(model)
     _save(root, signature, path)
 

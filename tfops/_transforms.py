@@ -6,7 +6,8 @@ from typing import Any
 import keras
 
 from tfops.layers import SpectralNorm
-from tfops.layers._kernels import find_kernels, own_weights, walk
+from tfops.layers._kernels import find_kernels
+from tfops.layers._sublayers import own_weights, walk
 
 Convert = Callable[[keras.Layer], keras.Layer]
 

@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfops.raw._kernel import accumulator
+
 Shape = tuple[int | None, ...]
 
 register = keras.saving.register_keras_serializable(package="tfops")
@@ -70,7 +72,8 @@ class StepLayer(keras.Layer):
         """Add the activity loss of the real steps, over the number of rows."""
         if self._step_regularizer is not None:
             ragged = isinstance(outputs, tf.RaggedTensor)
-            loss = self._step_regularizer(outputs.flat_values if ragged else outputs)
+            values = outputs.flat_values if ragged else outputs
+            loss = self._step_regularizer(tf.cast(values, accumulator(values.dtype)))
             rows = outputs.nrows() if ragged else tf.shape(outputs)[0]
             self.add_loss(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
 

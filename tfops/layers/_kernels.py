@@ -1,12 +1,13 @@
 """Finding the weights of a layer that spectral normalisation applies to."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfops.layers._sublayers import own_weights, walk
 from tfops.layers._tree_conv import TreeConv
 
 TRANSPOSED = (
@@ -65,30 +66,6 @@ class Kernel:
     def _lora(self) -> list[keras.Variable]:
         names = [f"lora_{self.variable.name}_{factor}" for factor in "ab"]
         return [getattr(self.owner, name) for name in names if hasattr(self.owner, name)]
-
-
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    if isinstance(layer, keras.Model):
-        return layer.layers
-    held = keras.tree.flatten(list(vars(layer).values()))
-    return list({id(x): x for x in held if isinstance(x, keras.Layer)}.values())
-
-
-def walk(layer: keras.Layer) -> Iterator[tuple[tuple[str, ...], keras.Layer]]:
-    """`layer` and all below it, each once, with the names on the way."""
-    seen: set[int] = set()
-    pending: list[tuple[tuple[str, ...], keras.Layer]] = [((), layer)]
-    while pending:
-        path, layer = pending.pop()
-        if id(layer) not in seen:
-            seen.add(id(layer))
-            yield path, layer
-            pending += [((*path, x.name), x) for x in reversed(sublayers(layer))]
-
-
-def own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    below = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
-    return [weight for weight in layer.weights if id(weight) not in below]
 
 
 def find_kernels(layer: keras.Layer, names: Sequence[str] | None) -> list[Kernel]:

@@ -73,21 +73,20 @@ class ConvolutionMap:
             )
         output_shape = layer.compute_output_shape(self.input_shape)
         self.sizes = (math.prod(output_shape), math.prod(self.input_shape))
+        self._traced = tf.function(self._track, autograph=False)
 
     def track(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, times: int, eps: float) -> Any:
-        weights = [tf.stop_gradient(w) for w in self._weights(weight)]
+        arguments = ([tf.stop_gradient(w) for w in self._weights(weight)], u, v, times, eps)
+        # Always a graph, whatever `run_functions_eagerly` says, since `tf.gradients` needs one.
+        return self._traced.get_concrete_function(*arguments)(*arguments)
 
-        def apply(v: tf.Tensor) -> tf.Tensor:
-            return self._apply(weights, v)
-
+    def _track(self, weights: Any, u: tf.Tensor, v: tf.Tensor, times: int, eps: float) -> Any:
         def adjoint(u: tf.Tensor) -> tf.Tensor:
+            # A tape wouldn't do: in a variable's initializer, all tapes are paused.
             point = tf.zeros(self.sizes[1], u.dtype)
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(point)
-                image = apply(point)
-            return tape.gradient(image, point, u)
+            return tf.gradients(self._apply(weights, point), point, u)[0]
 
-        return _power_iteration.track(apply, adjoint, u, v, times, eps)
+        return _power_iteration.track(lambda v: self._apply(weights, v), adjoint, u, v, times, eps)
 
     def normalise(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor) -> tuple[Any, Any]:
         weights = self._weights(weight)

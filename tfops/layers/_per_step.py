@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfops.layers._base import Shape, StepLayer, check_layer, is_ragged, register, split_shape
 from tfops.layers._steps import Steps
+from tfops.layers._sublayers import build_by_call
 
 
 @register
@@ -33,8 +34,7 @@ class PerStep(StepLayer):
         self.layer = check_layer(layer)
 
     def build(self, input_shape: Shape) -> None:
-        if not self.layer.built:
-            self.layer.build((None, *split_shape(input_shape)[1]))
+        build_by_call(self.layer, (None, *split_shape(input_shape)[1]))
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         steps = Steps(inputs, mask)

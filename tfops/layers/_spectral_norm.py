@@ -16,9 +16,9 @@ from tfops.layers._kernels import (
     check_not_quantised,
     find_kernels,
     short_names,
-    walk,
 )
 from tfops.layers._linear_maps import ConvolutionMap, LinearMap, linear_maps
+from tfops.layers._sublayers import build_by_call, fully_built, walk
 from tfops.layers._substitution import Substitution
 from tfops.raw import _checks
 from tfops.raw._kernel import accumulator
@@ -112,13 +112,13 @@ class SpectralNorm(Normalising):
             signature = signature.replace(parameters=parameters)
         call: Any = functools.partial(type(self).call, self)
         call.__signature__ = signature
-        vars(self)["call"] = call
+        object.__setattr__(self, "call", call)
         build: Any = self.build  # Keras makes it a function of this instance
         build.__signature__ = inspect.signature(layer.build)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.built and not self.layer.built:
-            # Only a call builds every kind of layer: some have no `build`, but sublayers that do.
+        if not self.built and not fully_built(self.layer):
+            # Unlike `build`, this shows the layer the dtypes and keywords of its arguments.
             with keras.name_scope(self.name):
                 self._call_symbolically(args, kwargs)
         return super().__call__(*args, **kwargs)
@@ -135,6 +135,9 @@ class SpectralNorm(Normalising):
             self.layer.build(*args, **kwargs)
         if self._maps:
             return
+        if type(self.layer).build is keras.Layer.build:
+            config = self.layer.get_build_config() or {}
+            build_by_call(self.layer, *config.get("shapes_dict", config).values())
         kernels = self._find_kernels()
         for linear_map in linear_maps(kernels, self.axis, self.operator_norm):
             self._add_vectors(linear_map)
@@ -163,28 +166,25 @@ class SpectralNorm(Normalising):
         dtype = accumulator(tf.as_dtype(linear_map.kernel.variable.dtype))
         seed = np.random.randint(2**31) if self.seed is None else self.seed
 
-        def warm_u(shape: Any, dtype: str) -> tf.Tensor:
-            u = keras.random.normal(shape, dtype=dtype, seed=seed)
-            zeros = tf.zeros(linear_map.sizes[1], dtype)  # as a stale `v`, this makes it converge
-            return self._track(linear_map, tf.math.l2_normalize(u), zeros)[0]
+        @functools.cache
+        def first_vectors() -> list[tf.Tensor]:
+            u = keras.random.normal(linear_map.sizes[:1], dtype=dtype.name, seed=seed)
+            # A zero `v` counts as stale, so tracking converges. While a graph is being traced the
+            # weight may have no value yet, and that is left to the first call.
+            cold = [tf.math.l2_normalize(u), tf.zeros(linear_map.sizes[1], dtype)]
+            return self._track(linear_map, *cold) if tf.executing_eagerly() else cold
 
-        def warm_v(shape: Any, dtype: str) -> tf.Tensor:
-            v = tf.math.l2_normalize(keras.random.normal(shape, dtype=dtype, seed=seed + 1))
-            return self._track(linear_map, tf.convert_to_tensor(u), v)[1]
-
-        def add(name: str, size: int, initializer: Any) -> keras.Variable:
-            return self.add_weight(
-                name=name if not self._maps else f"{name}_{len(self._maps)}",
-                shape=(size,),
-                initializer=initializer,
+        for i, name in enumerate("uv"):
+            vector = self.add_weight(
+                name=f"{name}_{len(self._maps)}" if self._maps else name,
+                shape=(linear_map.sizes[i],),
+                initializer=lambda shape, dtype, i=i: first_vectors()[i],
                 dtype=dtype.name,
                 trainable=False,
                 autocast=False,
                 aggregation="only_first_replica",
             )
-
-        u = add("u", linear_map.sizes[0], warm_u)
-        self._vectors += [u, add("v", linear_map.sizes[1], warm_v)]
+            self._vectors.append(vector)
 
     def _track(self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor) -> Any:
         weight = tf.stop_gradient(linear_map.kernel.value())
@@ -260,9 +260,7 @@ class SpectralNorm(Normalising):
         return {"built": True} if self.built else None
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        # A layer with no `build` of its own gets its weights when the model first calls it.
-        if all(layer.built for _, layer in walk(self.layer)):
-            self.build()
+        self.build()
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

@@ -123,8 +123,9 @@ class TreeConv(KernelLayer):
         # Without a symbolic mask, later layers take theirs from the real tensor when it arrives.
         if isinstance(nodes, keras.KerasTensor):
             return None
-        real = tf.ones(tf.shape(nodes)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-        return _forest.node_mask(_edge_set(links), real)
+        if mask is not None:
+            mask = tf.cast(same_steps("mask", mask, nodes, "the nodes"), tf.bool)
+        return _forest.node_mask(nodes, _edge_set(links), mask)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
         return self._node_mask(inputs, mask)

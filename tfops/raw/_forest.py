@@ -19,9 +19,9 @@ class Forest(NamedTuple):
     broken: tf.Tensor  # whether validation rejected its tree
 
 
-def from_parents(parents: tf.RaggedTensor, splits: tf.Tensor, validate: bool) -> Forest:
-    """Link the nodes whose rows are `splits`."""
-    size, values = size_for(splits[-1]), _checks.ids("parents", parents.flat_values)
+def from_parents(nodes: tf.RaggedTensor, parents: tf.RaggedTensor, validate: bool) -> Forest:
+    size, splits = _layout(nodes)
+    values = _checks.ids("parents", parents.flat_values)
     own_splits = checked_splits("parents", parents)
     own_splits = _same_rows(own_splits, "parents", tf.size(own_splits) - 1, tf.size(splits) - 1)
     lengths, given = lengths_of(splits), lengths_of(own_splits)
@@ -46,11 +46,13 @@ def from_parents(parents: tf.RaggedTensor, splits: tf.Tensor, validate: bool) ->
     return _report(forest, faults, _PARENT_RULES) if validate else forest
 
 
-def node_mask(edge_set: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Narrow a `[batch, nodes]` mask to the first `edges + 1` real nodes of each tree."""
-    edge_set = _same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.shape(mask)[0])
-    edges = _count(_is_edge(edge_set))
-    return mask & (tf.cumsum(tf.cast(mask, tf.int32), 1) <= edges[:, None] + 1)
+def node_mask(nodes: tf.Tensor, edge_set: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+    """The first `edges + 1` nodes of each padded tree, among those that `mask` leaves."""
+    edge_set = _same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.shape(nodes)[0])
+    edges = _count(_is_edge(edge_set))[:, None]
+    if mask is None:
+        return tf.range(tf.shape(nodes)[1]) <= edges
+    return mask & (tf.cumsum(tf.cast(mask, tf.int32), 1, exclusive=True) <= edges)
 
 
 def check_edge_set(value: object) -> tf.Tensor:
@@ -62,9 +64,10 @@ def check_edge_set(value: object) -> tf.Tensor:
     return tf.ensure_shape(edge_set, [None, None, 2])
 
 
-def from_edges(edge_set: tf.Tensor, splits: tf.Tensor, validate: bool) -> Forest:
-    """Link the nodes whose rows are `splits`. A row with no nodes may go with no edges."""
-    size, lengths = size_for(splits[-1]), lengths_of(splits)
+def from_edges(nodes: tf.RaggedTensor, edge_set: tf.Tensor, validate: bool) -> Forest:
+    """A row with no nodes may go with no edges."""
+    size, splits = _layout(nodes)
+    lengths = lengths_of(splits)
     edge_set = _same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.size(lengths))
     is_edge = _is_edge(edge_set)
     edges = _count(is_edge)
@@ -107,7 +110,7 @@ _PARENT_RULES = {
         (0, 1, 3),
     ),
     2: (
-        "`parents` must have no cycle, and a root's parent is -1. "
+        "`parents` must have no cycle, and -1 for each root. "
         "Received: tree {} has a cycle at or above node {}",
         (0, 2),
     ),
@@ -125,6 +128,10 @@ _EDGE_RULES = {
     ),
     2: ("`edge_set` must have no cycle. Received: tree {} has a cycle at or above node {}", (0, 2)),
 }
+
+
+def _layout(nodes: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return size_for(tf.shape(nodes.flat_values)[0]), checked_splits("nodes", nodes)
 
 
 def _is_edge(edge_set: tf.Tensor) -> tf.Tensor:

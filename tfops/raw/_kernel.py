@@ -84,13 +84,14 @@ def with_gradient(
     @tf.custom_gradient
     def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
         outputs, saved = forward(*map(_off_tape, inputs))
+        shapes = [output.shape for output in tf.nest.flatten(outputs)]
 
         def gradient(*upstream: Any) -> list[tf.Tensor]:
             with contextlib.nullcontext() if xla else without_xla():
-                gradients = tf.nest.flatten(backward(*map(_dense, upstream), *inputs, *saved))
-            for each, x in zip(gradients, inputs, strict=True):
-                each.set_shape(x.shape)
-            return gradients
+                gradients = tf.nest.flatten(
+                    backward(*map(_dense, upstream, shapes), *inputs, *saved)
+                )
+            return [_dense(g, x.shape) for g, x in zip(gradients, inputs, strict=True)]
 
         return outputs, gradient
 
@@ -114,8 +115,9 @@ def _off_tape(x: tf.Tensor) -> tf.Tensor:
     return tf.compat.v1.get_default_graph().create_op("Identity", [x], [x.dtype]).outputs[0]
 
 
-def _dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+def _dense(gradient: tf.Tensor | tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
     if isinstance(gradient, tf.IndexedSlices):  # `convert_to_tensor` does this too, with a warning
         rows = gradient.dense_shape[0]
-        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
+        gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
+    gradient.set_shape(shape)
     return gradient

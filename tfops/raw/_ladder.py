@@ -1,4 +1,8 @@
-"""Rounding lengths up to a ladder of sizes, so that XLA sees few shapes."""
+"""Rounding lengths up to a ladder of sizes, so that XLA sees few shapes.
+
+Take a length from a shape or a `reduce_sum`, never from the end of a `cumsum`: inside a caller's
+own XLA function it must be a constant, and XLA can't evaluate a `cumsum` while it compiles.
+"""
 
 import functools
 

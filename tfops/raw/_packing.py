@@ -34,7 +34,7 @@ class Packing:
     def __init__(self, mask: tf.Tensor) -> None:
         mask = tf.reshape(mask, [-1])
         self._kept_before = splits_of(tf.cast(mask, tf.int32))
-        self._count = self._kept_before[-1]
+        self._count = tf.reduce_sum(tf.cast(mask, tf.int32))
         self._places = tf.where(mask, self._kept_before[:-1], self._count)
         sources = tf.range(tf.size(mask)) * tf.cast(mask, tf.int32)
         self._sources = tf.math.unsorted_segment_sum(sources, self._places, self._count + 1)[:-1]

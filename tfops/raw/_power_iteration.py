@@ -15,34 +15,21 @@ Map = Callable[[tf.Tensor], tf.Tensor]
 
 
 class Matrix:
-    """A weight as the linear map M of `spectral_norm`, in the dtype that it iterates in."""
+    """A rank-2 weight as the map M whose outputs are axis `dim`, in the dtype it iterates in."""
 
     def __init__(self, weight: tf.Tensor, dim: int) -> None:
-        rank = weight.shape.rank
-        # With the outputs last, as Keras has them, the weight is M' as it lies in memory.
-        self._transposed = dim == rank - 1
-        self._order = [*range(rank)]
-        if not self._transposed:
-            self._order.insert(0, self._order.pop(dim))
-        moved = tf.transpose(tf.cast(weight, accumulator(weight.dtype)), self._order)
-        self._shape = tf.shape(moved)
-        height = tf.shape(weight)[dim]
-        self._values = tf.reshape(moved, [-1, height] if self._transposed else [height, -1])
+        self.values = tf.cast(weight, accumulator(weight.dtype))
+        self._transposed = dim == 1
 
     def apply(self, v: tf.Tensor) -> tf.Tensor:
-        return self._product(v, from_left=self._transposed)
+        return tf.linalg.matvec(self.values, v, transpose_a=self._transposed)
 
     def adjoint(self, u: tf.Tensor) -> tf.Tensor:
-        return self._product(u, from_left=not self._transposed)
+        return tf.linalg.matvec(self.values, u, transpose_a=not self._transposed)
 
     def outer(self, u: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
         """`u v'`, laid out like the weight."""
-        product = v[:, None] * u if self._transposed else u[:, None] * v
-        inverse = [self._order.index(axis) for axis in range(len(self._order))]
-        return tf.transpose(tf.reshape(product, self._shape), inverse)
-
-    def _product(self, x: tf.Tensor, from_left: bool) -> tf.Tensor:
-        return tf.linalg.matvec(self._values, x, transpose_a=from_left)
+        return v[:, None] * u if self._transposed else u[:, None] * v
 
 
 def rescaled(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

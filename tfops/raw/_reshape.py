@@ -82,7 +82,11 @@ def _target(x: tf.Tensor, shape: list[int], sizes: list[int | None]) -> Any:
     moved = [old[i] for i in range(x.shape.rank) if i >= len(shape) or shape[i] != 0]
     count = math.prod(moved, start=tf.constant(1, tf.int64))
     given = math.prod(size for size in shape if size > 0)
-    target = [old[i] if n == 0 else count // given if n < 0 else n for i, n in enumerate(shape)]
+    # From a constant target, the graph optimizer would infer the input and drop the check.
+    free = shape.index(-1 if -1 in shape else max(shape))
+    target = [old[i] if n == 0 else n for i, n in enumerate(shape)]
+    if shape[free]:
+        target[free] = count // given * abs(shape[free])
     return _checks.require(
         tf.stack([tf.cast(size, tf.int32) for size in target]),
         tf.equal(count % given, 0) if -1 in shape else tf.equal(count, given),

@@ -94,15 +94,15 @@ def _convolve(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     total = tf.shape(x)[0]
     if window.keeps_lengths:
-        size, out_splits = size_for(total), splits
+        size, out_splits, out_total = size_for(total), splits, total
         slots = slots_of(splits, size)
         reads = Reads(slots.step + window.start, slots.begin, slots.length)
         readers = reads._replace(anchor=slots.step - window.start)
     else:
         lengths = lengths_of(splits)
         starts, out_lengths = window.starts(lengths), window.output_length(lengths)
-        out_splits = splits_of(out_lengths)
-        size, out_size = sizes_for(total, out_splits[-1], window.stride)
+        out_splits, out_total = splits_of(out_lengths), tf.reduce_sum(out_lengths)
+        size, out_size = sizes_for(total, out_total, window.stride)
         slots, outputs = slots_of(splits, size), slots_of(out_splits, out_size)
         reads = Reads(
             tf.minimum(outputs.step, outputs.length) * window.stride + spread(starts, outputs.row),
@@ -124,7 +124,7 @@ def _convolve(
     def backward(g: tf.Tensor, source: tf.Tensor, filter: tf.Tensor) -> Any:
         return _conv_gradient(g, source, filter, reads, readers, window=window, padded=padded)
 
-    return trim_to(with_gradient(forward, backward, source, filter), out_splits[-1]), out_splits
+    return trim_to(with_gradient(forward, backward, source, filter), out_total), out_splits
 
 
 def _taps(source: tf.Tensor, reads: Reads, window: Window, padded: bool) -> tf.Tensor:
@@ -142,9 +142,17 @@ def _taps(source: tf.Tensor, reads: Reads, window: Window, padded: bool) -> tf.T
 def _conv(
     source: tf.Tensor, filter: tf.Tensor, reads: Reads, *, window: Window, padded: bool
 ) -> tf.Tensor:
-    width, filters = window.size * filter.shape[1], filter.shape[2]
-    windows = tf.gather(source, _taps(source, reads, window, padded))
-    return tf.reshape(windows, [-1, width]) @ tf.reshape(filter, [width, filters])
+    """Gather the windows and multiply, or the other way round if that moves fewer values."""
+    features, filters = filter.shape[1:]
+    taps = _taps(source, reads, window, padded)
+    if features <= filters or window.stride > 1:
+        windows = tf.reshape(tf.gather(source, taps), [-1, window.size * features])
+        return windows @ tf.reshape(filter, [-1, filters])
+    products = source @ tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, -1])
+    terms = tf.gather(
+        tf.reshape(products, [-1, filters]), taps * window.size + tf.range(window.size)
+    )
+    return tf.cast(tf.reduce_sum(tf.cast(terms, accumulator(source.dtype)), 1), source.dtype)
 
 
 @kernel

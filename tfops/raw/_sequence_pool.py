@@ -35,7 +35,7 @@ def sequence_pool(
     _checks.choice("pool_type", pool_type, POOL_TYPES)
     pad_value = _checks.number("pad_value", pad_value)
     splits = checked_splits("x", x)
-    total, features = splits[-1], x.flat_values.shape[1:]
+    total, features = tf.shape(x.flat_values)[0], x.flat_values.shape[1:]
     size = size_for(total)
     slots = slots_of(splits, size)
 
@@ -74,9 +74,11 @@ def _pool(x: tf.Tensor, slots: Slots, *, pool_type: str) -> list[tf.Tensor]:
     # The segment maximum skips NaN under XLA, and never goes below the lowest finite number. The
     # count of steps that reach it shows both: NaN for the one, 0 for a row of -inf.
     hits = tf.cast(tf.equal(wide, tf.gather(peaks, slots.begin)), wide.dtype)
-    hits = tf.where(tf.not_equal(wide, wide), tf.constant(math.nan, wide.dtype), hits)
+    nan = tf.constant(math.nan, wide.dtype)
+    hits = tf.where(tf.not_equal(wide, wide), nan, hits)
     ties = tf.math.unsorted_segment_sum(hits, slots.begin, size)
-    peaks = tf.where(ties > 0, peaks, ties - math.inf)
+    peaks = tf.where(ties > 0, peaks, tf.constant(-math.inf, wide.dtype))
+    peaks = tf.where(tf.not_equal(ties, ties), nan, peaks)
     shares = hits / tf.maximum(tf.gather(ties, slots.begin), 1)
     return [tf.cast(peaks, x.dtype), shares]
 

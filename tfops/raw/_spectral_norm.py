@@ -60,15 +60,22 @@ def spectral_norm(
     u, left = _vector("u", u, height, f"axis {dim} of `weight`", dtype)
     v, right = _vector("v", v, width, f"the axes of `weight` other than {dim}", dtype)
 
-    def forward(weight: tf.Tensor) -> tuple[Any, Any]:
-        outputs = _normalise(weight, left, right, dim=dim, iterations=power_iters, eps=eps)
+    # With the outputs first or last, the weight is already M or its transpose as it lies in memory.
+    side, order = int(dim == rank - 1), [*range(rank)]
+    if not side:
+        order.insert(0, order.pop(dim))
+    matrix = tf.reshape(tf.transpose(weight, order), [width, height] if side else [height, width])
+
+    def forward(matrix: tf.Tensor) -> tuple[Any, Any]:
+        outputs = _normalise(matrix, left, right, dim=side, iterations=power_iters, eps=eps)
         return outputs, outputs[2:]
 
     def backward(g: tf.Tensor, g_sigma: tf.Tensor, _u: Any, _v: Any, *saved: Any) -> tf.Tensor:
-        return _normalise_gradient(g, g_sigma, *saved, dim=dim)
+        return _normalise_gradient(g, g_sigma, *saved, dim=side)
 
-    result, sigma, left, right = with_gradient(forward, backward, weight)
-    result.set_shape(weight.shape)
+    matrix, sigma, left, right = with_gradient(forward, backward, matrix)
+    moved = tf.reshape(matrix, [sizes[axis] for axis in order])
+    result = tf.transpose(moved, [order.index(axis) for axis in range(rank)])
     return SpectralNormResult(result, _shaped_like(u, left), _shaped_like(v, right), sigma)
 
 
@@ -106,7 +113,7 @@ def _normalise(
 
     u, v = map(tf.stop_gradient, repeat(step, (u, v), iterations))
     sigma = tf.reduce_sum(u * matrix.apply(v))
-    wide = tf.cast(weight, sigma.dtype)
+    wide = matrix.values
     # Only 0 / 0 is excused. A real weight over a zero sigma must not pass as normalised.
     divisor = tf.where(tf.equal(sigma, 0) & tf.equal(wide, 0), tf.ones_like(sigma), sigma)
     return tf.cast(wide / divisor, weight.dtype), sigma, u, v
@@ -120,5 +127,5 @@ def _normalise_gradient(
     # Sigma is worked out again so that second derivatives see how it depends on the weight.
     sigma = or_one(tf.reduce_sum(u * matrix.apply(v)))
     g = tf.cast(g, sigma.dtype)
-    through_sigma = g_sigma - tf.reduce_sum(g * tf.cast(weight, sigma.dtype)) / sigma / sigma
+    through_sigma = g_sigma - tf.reduce_sum(g * matrix.values) / sigma / sigma
     return tf.cast(g / sigma + matrix.outer(through_sigma * u, v), weight.dtype)

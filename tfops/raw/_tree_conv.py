@@ -10,7 +10,6 @@ from tfops.raw._forest import Forest
 from tfops.raw._kernel import accumulator, kernel, op, with_gradient
 from tfops.raw._ladder import pad_to, trim_to
 from tfops.raw._packing import Packing, as_padded, as_rows
-from tfops.raw._rows import checked_splits
 
 COEFFICIENTS = ("paddle", "paper")
 MAX_DEPTH = 64
@@ -60,7 +59,7 @@ def tree_conv(
             f"Received: shape {filter.shape}"
         )
     max_depth = check_options(max_depth, coefficients)
-    packing = Packing(_forest.node_mask(edge_set, tf.ones(tf.shape(nodes)[:2], tf.bool)))
+    packing = Packing(_forest.node_mask(nodes, edge_set))
     rows = packing.pack_rows(as_rows(nodes))
     result = convolve_edges(rows, edge_set, filter, max_depth, coefficients, validate)
     return as_padded(packing.unpack(result.flat_values), nodes)
@@ -103,14 +102,17 @@ def ragged_tree_conv(
     >>> tfops.raw.ragged_tree_conv(nodes, parents, tf.ones([1, 3])).to_list()
     [[3.25, 1.0, 1.0], [1.0]]
     """
-    splits = _node_splits(nodes)
+    if _checks.ragged_batch("nodes", nodes).shape.rank != 3:
+        raise ValueError(
+            f"`nodes` must have shape [rows, (nodes), features]. Received: shape {nodes.shape}"
+        )
     if _checks.ragged("parents", parents).shape.rank != 2:
         raise ValueError(
             f"`parents` must have shape [rows, (nodes)]. Received: shape {parents.shape}"
         )
     filter = _check_filter(filter, nodes)
     max_depth = check_options(max_depth, coefficients)
-    forest = _forest.from_parents(parents, splits, validate)
+    forest = _forest.from_parents(nodes, parents, validate)
     return _convolve(nodes, forest, filter, max_depth, coefficients)
 
 
@@ -122,22 +124,14 @@ def convolve_edges(
     coefficients: str,
     validate: bool,
 ) -> tf.RaggedTensor:
-    """`tree_conv` on ragged nodes, with the other arguments already checked."""
-    forest = _forest.from_edges(edge_set, _node_splits(nodes), validate)
+    """`tree_conv` on ragged nodes, with the arguments already checked."""
+    forest = _forest.from_edges(nodes, edge_set, validate)
     return _convolve(nodes, forest, filter, max_depth, coefficients)
 
 
 def check_options(max_depth: Any, coefficients: Any) -> int:
     _checks.choice("coefficients", coefficients, COEFFICIENTS)
     return _checks.integer("max_depth", max_depth, 2, MAX_DEPTH)
-
-
-def _node_splits(nodes: tf.RaggedTensor) -> tf.Tensor:
-    if _checks.ragged_batch("nodes", nodes).shape.rank != 3:
-        raise ValueError(
-            f"`nodes` must have shape [rows, (nodes), features]. Received: shape {nodes.shape}"
-        )
-    return checked_splits("nodes", nodes)
 
 
 def _check_filter(filter: Any, nodes: Any) -> tf.Tensor:

@@ -6,7 +6,6 @@ Tiles start afresh in each row, so rows never mix.
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -43,8 +42,9 @@ def suits(filter: tf.Tensor, window: Window) -> bool:
 def convolve(x: tf.Tensor, splits: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
     """Convolve the flat values `x`."""
     total, lengths = tf.shape(x)[0], lengths_of(splits)
-    tile_splits = splits_of((lengths + (TILE - 1)) // TILE)
-    size, tile_count = sizes_for(total, tile_splits[-1], TILE)
+    row_tiles = (lengths + (TILE - 1)) // TILE
+    tile_splits = splits_of(row_tiles)
+    size, tile_count = sizes_for(total, tf.reduce_sum(row_tiles), TILE)
     slots, tiles = slots_of(splits, size), slots_of(tile_splits, tile_count)
     reads = Reads(tiles.step * TILE, tf.gather(splits, tiles.row), spread(lengths, tiles.row))
     places = tf.gather(tile_splits, slots.row) * TILE + slots.step
@@ -68,21 +68,34 @@ def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return evaluate(TILE).T, evaluate(size), np.linalg.inv(evaluate(n)).T
 
 
-def _mix(matrix: np.ndarray, x: tf.Tensor) -> tf.Tensor:
-    """Multiply the first axis of `x` by `matrix`."""
-    mixed = tf.constant(matrix, x.dtype) @ tf.reshape(x, [matrix.shape[1], -1])
-    return tf.reshape(mixed, [len(matrix), -1, x.shape[-1]])
+def _mix(matrix: np.ndarray, terms: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Multiply a list by `matrix`. Written out as sums, it fuses with the gathers around it."""
+    return [
+        tf.add_n([float(c) * term for c, term in zip(row, terms, strict=True) if abs(c) > 1e-9])
+        for row in matrix
+    ]
 
 
-def _tiles(x: tf.Tensor, reads: Reads, first: int, count: int) -> tf.Tensor:
-    """`[count, tiles, channels]`: the steps from `first` on, for each tile."""
-    return tf.gather(x, tf.transpose(reads.indices(reads.steps(first + np.arange(count)), x)))
+def _mix_filter(matrix: np.ndarray, filter: tf.Tensor) -> tf.Tensor:
+    """`_mix` on the first axis of a small tensor, where one product compiles faster."""
+    mixed = tf.constant(matrix, filter.dtype) @ tf.reshape(filter, [matrix.shape[1], -1])
+    return tf.reshape(mixed, [len(matrix), *filter.shape[1:]])
 
 
-def _untile(tiles: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    count = tf.shape(tiles)[1]
+def _tiles(x: tf.Tensor, reads: Reads, first: int, count: int) -> list[tf.Tensor]:
+    """The `count` steps from `first` on, each as `[tiles, channels]`."""
+    indices = reads.indices(reads.steps(first + np.arange(count)), x)
+    return [tf.gather(x, column) for column in tf.unstack(indices, count, axis=1)]
+
+
+def _outputs(
+    A: np.ndarray, tiles: list[tf.Tensor], filters: tf.Tensor, places: tf.Tensor
+) -> tf.Tensor:
+    """Multiply the transformed tiles and filters, and lay the results end to end again."""
+    products = [x @ w for x, w in zip(tiles, tf.unstack(filters), strict=True)]
+    count = tf.shape(tiles[0])[0]
     indices = places % TILE * count + tf.minimum(places // TILE, count - 1)
-    return tf.gather(tf.reshape(tiles, [-1, tiles.shape[-1]]), indices)
+    return tf.gather(tf.concat(_mix(A, products), 0), indices)
 
 
 @kernel
@@ -90,8 +103,8 @@ def _tiled_conv(
     x: tf.Tensor, filter: tf.Tensor, reads: Reads, places: tf.Tensor, *, window: Window
 ) -> tf.Tensor:
     A, G, B = _matrices(window.size)
-    products = _mix(B, _tiles(x, reads, window.start, len(B))) @ _mix(G, filter)
-    return _untile(_mix(A, products), places)
+    tiles = _mix(B, _tiles(x, reads, window.start, len(B)))
+    return _outputs(A, tiles, _mix_filter(G, filter), places)
 
 
 @kernel
@@ -103,13 +116,12 @@ def _tiled_conv_gradient(
     places: tf.Tensor,
     *,
     window: Window,
-) -> Any:
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The input's gradient is `g` under the mirrored filter. The filter's shares its tiles."""
     A, G, B = _matrices(window.size)
     mirrored = G[:, ::-1]
     g_tiles = _mix(B, _tiles(g, reads, 1 - window.size - window.start, len(B)))
     x_tiles = _mix(A.T, _tiles(x, reads, 0, TILE))
-    d_x = _mix(A, g_tiles @ _mix(mirrored, tf.transpose(filter, [0, 2, 1])))
-    pairs = zip(tf.unstack(x_tiles, len(B)), tf.unstack(g_tiles, len(B)), strict=True)
-    d_filter = tf.stack([tf.matmul(x, g, transpose_a=True) for x, g in pairs])
-    return _untile(d_x, places), _mix(mirrored.T, d_filter)
+    d_x = _outputs(A, g_tiles, _mix_filter(mirrored, tf.transpose(filter, [0, 2, 1])), places)
+    products = [tf.matmul(x, g, transpose_a=True) for x, g in zip(x_tiles, g_tiles, strict=True)]
+    return d_x, _mix_filter(mirrored.T, tf.stack(products))

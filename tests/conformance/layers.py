@@ -1,0 +1,173 @@
+"""Every layer, described once: how to make it and what to call it on."""
+
+import dataclasses
+from collections.abc import Callable
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tests.helpers import normal, rows
+from tfops import layers
+
+PARENTS = tf.ragged.constant([[-1, 0, 0], [], [1, -1, 1, 2]])
+EDGES = tf.constant([[[1, 2], [1, 3], [0, 0]], [[0, 0]] * 3, [[2, 1], [2, 3], [3, 4]]])
+
+
+@dataclasses.dataclass
+class Sample:
+    name: str
+    make: Callable[[], keras.Layer]
+    x: object
+    links: object = None  # the second input of a tree
+
+    def __str__(self):
+        return self.name
+
+    def inputs(self):
+        return self.x if self.links is None else [self.x, self.links]
+
+    def named_inputs(self):
+        return {"x": self.x} if self.links is None else {"x": self.x, "links": self.links}
+
+    def model(self):
+        """The layer alone in a Functional model, with random weights."""
+        inputs = [
+            keras.Input(
+                x.shape[1:], dtype=x.dtype.name, ragged=isinstance(x, tf.RaggedTensor), name=name
+            )
+            for name, x in self.named_inputs().items()
+        ]
+        inputs = inputs if len(inputs) > 1 else inputs[0]
+        model = keras.Model(inputs, self.make()(inputs))
+        for weight in model.trainable_weights:
+            weight.assign(weight + 0.01 * normal(*weight.shape).astype(weight.dtype))
+        return model
+
+
+def _padded(*shape):
+    return tf.constant(normal(*shape))
+
+
+def _nested():
+    return tf.RaggedTensor.from_row_splits(rows([2, 0, 3, 1], 4), np.array([0, 3, 3, 4]))
+
+
+RAGGED = rows([3, 0, 4], 4)
+SAMPLES = [
+    Sample("shuffle", lambda: layers.ShuffleChannel(2), _padded(3, 2, 2, 6)),
+    Sample(
+        "conv",
+        lambda: layers.SequenceConv(
+            3,
+            3,
+            context_start=-2,
+            padding_trainable=True,
+            activation="tanh",
+            kernel_regularizer="l2",
+            activity_regularizer="l1",
+            bias_constraint="non_neg",
+        ),
+        RAGGED,
+    ),
+    Sample(
+        "conv_padded",
+        lambda: layers.SequenceConv(3, 2, strides=2, padding="valid"),
+        _padded(3, 7, 4),
+    ),
+    Sample("pool", lambda: layers.SequencePool("sqrt", pad_value=1.0), RAGGED),
+    Sample("pool_nested", layers.SequencePool, _nested()),
+    Sample("tree", lambda: layers.TreeConv(3, max_depth=3, coefficients="paper"), RAGGED, PARENTS),
+    Sample("tree_edges", lambda: layers.TreeConv(3, 2, activation="tanh"), _padded(3, 4, 4), EDGES),
+    Sample("reshape", lambda: layers.RaggedReshape((2, -1)), RAGGED),
+    Sample("per_step", lambda: layers.PerStep(keras.layers.Dense(3)), RAGGED),
+    Sample(
+        "spectral",
+        lambda: layers.SpectralNorm(keras.layers.Dense(3), 2, max_norm=0.5),
+        _padded(3, 4),
+    ),
+    Sample("spectral_gru", lambda: layers.SpectralNorm(keras.layers.GRU(3)), _padded(3, 2, 4)),
+    Sample("spectral_ragged", lambda: layers.SpectralNorm(layers.SequenceConv(3, 2)), RAGGED),
+    Sample(
+        "spectral_operator",
+        lambda: layers.SpectralNorm(keras.layers.Conv1D(2, 2), operator_norm=True, seed=1),
+        _padded(3, 4, 2),
+    ),
+]
+
+# (the call, what its error must say)
+BAD_LAYERS = [
+    (lambda: layers.ShuffleChannel(0), r"`groups`.*groups=0"),
+    (lambda: layers.ShuffleChannel(2, data_format="NCHW"), r"`data_format`.*NCHW"),
+    (
+        lambda: layers.ShuffleChannel(4)(keras.Input((8, 5, 5))),
+        r"`groups` must divide.*`data_format`",
+    ),
+    (lambda: layers.SequenceConv(0, 3), r"`filters`.*filters=0"),
+    (lambda: layers.SequenceConv(2, (3, 3)), r"`kernel_size`.*\(3, 3\)"),
+    (lambda: layers.SequenceConv(2, 10**6), r"`kernel_size`.*4096"),
+    (lambda: layers.SequenceConv(2, 3, strides=0), r"`strides`"),
+    (lambda: layers.SequenceConv(2, 3, dilation_rate=-1), r"`dilation_rate`"),
+    (lambda: layers.SequenceConv(2, 3, padding="full"), r"`padding` must be one of.*full"),
+    (
+        lambda: layers.SequenceConv(2, 3, padding="causal", context_start=0),
+        r"`context_start`.*causal",
+    ),
+    (
+        lambda: layers.SequenceConv(2, 3, padding="valid", padding_trainable=True),
+        r"`padding_trainable`",
+    ),
+    (lambda: layers.SequenceConv(2, 3)(tf.ragged.constant([[[1.0]], []])), r"ragged_rank=1"),
+    (lambda: layers.SequenceConv(2, 3)(_padded(2, 3)), r"\[rows, steps, features\]"),
+    (lambda: layers.SequenceConv(2, 3)(_padded(2, 3, 3, 2)), r"nested rows must be ragged"),
+    (lambda: layers.SequenceConv(2, 3)(tf.ones([1, 2, 3], "int32")), r"must be float16.*int32"),
+    (lambda: layers.SequenceConv(2, 3)([[[1.0]]]), r"Only input tensors"),
+    (
+        lambda: layers.SequenceConv(2, 3)(_padded(2, 3, 1), mask=tf.ones([3, 2], "bool")),
+        r"`mask`.*\[3 2\]",
+    ),
+    (lambda: SAMPLES[1].model().layers[1](rows([2], 5)), r"the 4 features.*None, 5\)"),
+    (lambda: layers.SequencePool("mean"), r"`pool_type`.*mean"),
+    (lambda: layers.SequencePool()(tf.ragged.constant([[[1.0]], []])), r"ragged_rank=1"),
+    (lambda: layers.TreeConv(0), r"`units`"),
+    (lambda: layers.TreeConv(2, 0), r"`num_filters`"),
+    (lambda: layers.TreeConv(2, max_depth=1), r"`max_depth`"),
+    (lambda: layers.TreeConv(2)(RAGGED), r"called on \[nodes, parents\]"),
+    (lambda: layers.TreeConv(2)([PARENTS, RAGGED]), r"called on \[nodes, parents\]"),
+    (lambda: layers.TreeConv(2)([RAGGED, tf.cast(PARENTS, "float32")]), r"dtype='int32'"),
+    (lambda: layers.TreeConv(2)([rows([3, 2, 4], 4), EDGES]), r"tree 1 has 2 nodes and 0 edges"),
+    (lambda: layers.RaggedReshape((3,))(RAGGED), r"`target_shape` must keep.*\[3\]"),
+    (lambda: layers.RaggedReshape((-1, -1)), r"`target_shape`.*at most one -1"),
+    (lambda: layers.PerStep("dense"), r"`layer` must be a Keras layer"),
+    (lambda: layers.SpectralNorm(keras.layers.Dense), r"`layer` must be a Keras layer"),
+    (lambda: layers.SpectralNorm(keras.layers.Dense(2), 0), r"`power_iterations`"),
+    (lambda: layers.SpectralNorm(keras.layers.Dense(2), max_norm=0), r"`max_norm`.*above 0"),
+    (
+        lambda: layers.SpectralNorm(keras.layers.Dense(2), dtype="float64"),
+        r"`dtype` must be set on",
+    ),
+    (
+        lambda: layers.SpectralNorm(keras.layers.Dense(2), axis=2)(_padded(1, 2)),
+        r"`axis`.*\(2, 2\)",
+    ),
+    (lambda: layers.SpectralNorm(keras.layers.ReLU())(_padded(1, 2)), r"must have a kernel"),
+    (
+        lambda: layers.SpectralNorm(keras.layers.Dense(2), weight_names=["w"])(_padded(1, 2)),
+        r"`weight_names`.*'w'.*\['kernel', 'bias'\]",
+    ),
+    (
+        lambda: layers.SpectralNorm(keras.layers.Dense(2), weight_names=["bias"])(_padded(1, 2)),
+        r"rank 2 or more.*'bias'",
+    ),
+    (
+        lambda: layers.SpectralNorm(layers.SequenceConv(2, 3), operator_norm=True)(RAGGED),
+        r"`operator_norm=True`.*SequenceConv",
+    ),
+    (
+        lambda: layers.SpectralNorm(keras.layers.Conv1D(2, 3), operator_norm=True)(
+            keras.Input((None, 2))
+        ),
+        r"fixed input size",
+    ),
+    (lambda: SAMPLES[-1].model().layers[1](_padded(1, 9, 2)), r"keep the size.*\(4, 2\)"),
+]

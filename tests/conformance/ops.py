@@ -1,0 +1,347 @@
+"""Every raw op, described once: sample calls, and bad calls with the message they must give."""
+
+import contextlib
+import dataclasses
+import functools
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from tests import helpers, references
+from tfops import raw
+from tfops.raw import _winograd
+
+normal = functools.partial(helpers.normal, dtype="float64")
+
+
+@dataclasses.dataclass
+class Rows:
+    """A ragged argument, as flat values and row splits."""
+
+    values: np.ndarray
+    splits: np.ndarray
+
+
+def rows(lengths, *features):
+    return Rows(normal(sum(lengths), *features), np.cumsum([0, *lengths]))
+
+
+def id_rows(*lists, dtype="int64"):
+    return Rows(
+        np.array([x for row in lists for x in row], dtype), np.cumsum([0, *map(len, lists)])
+    )
+
+
+@dataclasses.dataclass
+class Call:
+    """A call of `raw.<op>`. The arrays of `arguments`, in order, are its `leaves`."""
+
+    op: str
+    label: str
+    arguments: dict
+    options: dict = dataclasses.field(default_factory=dict)
+    constants: tuple = ()  # float arguments that take no gradient
+    tiled: bool = False  # force Winograd's kernel, which small float64 inputs never get
+    message: str = ""  # for a bad call
+
+    def __str__(self):
+        return f"{self.op}-{self.label}"
+
+    def leaves(self, floats="float64", ints="int64"):
+        arrays = [x for v in self.arguments.values() for x in _parts(v)]
+        return [tf.cast(x, floats if x.dtype.kind == "f" else ints) for x in arrays]
+
+    def raw_leaves(self):
+        return [tf.constant(x) for v in self.arguments.values() for x in _parts(v)]
+
+    def sources(self):
+        """The indices of the leaves that take a gradient."""
+        named = [(name, x) for name, v in self.arguments.items() for x in _parts(v)]
+        return [
+            i
+            for i, (name, x) in enumerate(named)
+            if x.dtype.kind == "f" and name not in self.constants
+        ]
+
+    def specs(self, leaves):
+        """Specs with the leading axes unknown, except for weights."""
+        names = [name for name, v in self.arguments.items() for _ in _parts(v)]
+        unknown = {"filter": 0, "padding_data": 0, "nodes_vector": 2, "edge_set": 2}
+        counts = [unknown.get(name, 1) for name in names]
+        return [
+            tf.TensorSpec([None] * n + x.shape[n:], x.dtype)
+            for n, x in zip(counts, leaves, strict=True)
+        ]
+
+    def __call__(self, *leaves):
+        make = functools.partial(tf.RaggedTensor.from_row_splits, validate=False)
+        forced = mock.patch.object(_winograd, "suits", return_value=True)
+        with forced if self.tiled else contextlib.nullcontext():
+            return self._apply(raw, leaves, make, tf)
+
+    def flat(self, *leaves):
+        return helpers.flat(self(*leaves))
+
+    def reference(self, *leaves):
+        arrays = [np.asarray(x) for x in leaves]
+        arrays = [x if x.dtype.kind == "i" else x.astype("float64") for x in arrays]
+        return self._apply(references, arrays, lambda x, splits: np.split(x, splits[1:-1]), np)
+
+    def flat_reference(self, *leaves):
+        result = self.reference(*leaves)
+        return np.concatenate(result) if isinstance(result, list) else result
+
+    def _apply(self, module, leaves, make_rows, arrays):
+        leaves = iter(leaves)
+        arguments = {
+            name: make_rows(next(leaves), next(leaves)) if isinstance(v, Rows) else next(leaves)
+            for name, v in self.arguments.items()
+        }
+        result = getattr(module, self.op)(**arguments, **self.options)
+        if self.op != "spectral_norm":
+            return result
+        weight, _, _, sigma = result  # one output, through which both gradients flow
+        return weight + (tf.cast(sigma, weight.dtype) if arrays is tf else sigma) / 4
+
+
+def _parts(argument):
+    return (
+        [argument.values, argument.splits] if isinstance(argument, Rows) else [np.asarray(argument)]
+    )
+
+
+def _spectral(label, shape, dim, **options):
+    """Start from the singular vectors, where holding `u` and `v` constant is exact."""
+    weight = normal(*shape)
+    left, _, right = np.linalg.svd(np.moveaxis(weight, dim, 0).reshape(shape[dim], -1))
+    arguments = {"weight": weight, "u": left[:, :1], "v": right[0]}
+    return Call("spectral_norm", label, arguments, {"dim": dim, **options}, constants=("u", "v"))
+
+
+def _conv(label, size, pad_rows=0, filters=3, tiled=False, **options):
+    arguments = {"x": rows([3, 0, 1, 6, 2], 2), "filter": normal(size * 2, filters)}
+    if pad_rows:
+        arguments["padding_data"] = normal(pad_rows, 2)
+    return Call("sequence_conv", label, arguments, {"context_length": size, **options}, tiled=tiled)
+
+
+# Edges out of order, padding between them, a root that isn't node 1, and a lone node.
+EDGES = np.array([[[3, 4], [0, 0], [3, 1], [1, 5], [3, 2]], [[0, 0]] * 5, [[0, 0]] * 4 + [[2, 1]]])
+PADDED = {"nodes_vector": normal(3, 6, 2), "edge_set": EDGES, "filter": normal(2, 3, 2, 2)}
+# A parent after its child, an empty row, and a forest.
+PARENTS = id_rows([2, 2, -1, 2, 0, 4], [], [-1, -1, 1])
+RAGGED = {"nodes": rows([6, 0, 3], 2), "parents": PARENTS, "filter": normal(2, 3, 2)}
+SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
+
+SAMPLES = [
+    _spectral("first", (3, 2, 2), 0, power_iters=0),
+    _spectral("middle", (2, 3, 2), 1, power_iters=0),
+    _spectral("last", (2, 2, 3), -1, power_iters=0),
+    Call("shuffle_channel", "first", {"x": normal(2, 6, 2)}, {"group": 2}),
+    Call(
+        "shuffle_channel",
+        "last",
+        {"x": normal(2, 2, 6)},
+        {"group": 3, "data_format": "channels_last"},
+    ),
+    _conv("centred", 3, context_start=-1),
+    _conv("past", 2, pad_rows=3, filters=1, context_start=-3),
+    _conv("strided", 3, pad_rows=4, context_start=-1, context_stride=2, dilation=2),
+    _conv("tiled", 3, tiled=True, context_start=0),
+    *(
+        Call("sequence_pool", kind, SEQUENCES, {"pool_type": kind, "pad_value": -2.0})
+        for kind in ("sum", "average", "sqrt", "max", "first", "last")
+    ),
+    Call("tree_conv", "paddle", PADDED, {"max_depth": 3}),
+    Call("ragged_tree_conv", "paper", RAGGED, {"max_depth": 3, "coefficients": "paper"}),
+    Call("reshape", "rows", {"x": rows([2, 0, 1], 6)}, {"shape": [0, -1, 2]}),
+    Call("reshape", "dense", {"x": rows([2, 0, 1], 6)}, {"shape": [-1, 2]}),
+]
+
+
+def bad(sample, label, message, **changes):
+    """`sample` with some arguments or options changed."""
+    sample = next(call for call in SAMPLES if str(call) == sample)
+    is_array = {k: isinstance(v, np.ndarray | Rows) for k, v in changes.items()}
+    arguments = {**sample.arguments, **{k: v for k, v in changes.items() if is_array[k]}}
+    options = {**sample.options, **{k: v for k, v in changes.items() if not is_array[k]}}
+    return Call(sample.op, label, arguments, options, message=message)
+
+
+def _edges(*edges):
+    """`EDGES` with these as tree 2."""
+    return np.array([*EDGES[:2], [*edges, *[(0, 0)] * (5 - len(edges))]])
+
+
+def _parents(*last):
+    return id_rows([2, 2, -1, 2, 0, 4], [], last)
+
+
+def _splits(*splits):
+    return Rows(normal(12, 2), np.array(splits, "int64"))
+
+
+SPECTRAL, SHUFFLE, CONV = "spectral_norm-first", "shuffle_channel-first", "sequence_conv-centred"
+POOL, TREE, FOREST = "sequence_pool-max", "tree_conv-paddle", "ragged_tree_conv-paper"
+
+# These show in the shapes, dtypes or options, and so raise while tracing.
+BAD_ARGUMENTS = [
+    bad(SPECTRAL, "rank", r"`weight` must have rank 2.*\(3,\)", weight=normal(3)),
+    bad(SPECTRAL, "empty", r"`weight`.*not be empty", weight=normal(3, 0)),
+    bad(SPECTRAL, "dtype", r"`weight` must be float16.*int64", weight=np.ones((3, 4), "int64")),
+    bad(SPECTRAL, "u", r"`u` must have shape.*3.*\(4,\)", u=normal(4)),
+    bad(SPECTRAL, "v", r"`v` must have shape.*4.*\(2, 2\)", v=normal(2, 2)),
+    bad(SPECTRAL, "dim", r"`dim`.*-3 to 2.*dim=3", dim=3),
+    bad(SPECTRAL, "iters", r"`power_iters`.*=-1", power_iters=-1),
+    bad(SPECTRAL, "many", r"`power_iters`.*to 100000", power_iters=10**9),
+    bad(SPECTRAL, "eps", r"`eps`.*0 or more.*-1", eps=-1.0),
+    bad(SHUFFLE, "divide", r"`group` must divide.*group=4 for 6 channels", group=4),
+    bad(SHUFFLE, "layout", r"check `data_format`.*5 channels, on axis 1", x=normal(2, 5, 5, 6)),
+    bad(SHUFFLE, "zero", r"`group`.*at least 1.*group=0", group=0),
+    bad(SHUFFLE, "float", r"`group` must be an integer.*2.0", group=2.0),
+    bad(SHUFFLE, "rank", r"`x` must have rank 2", x=normal(6)),
+    bad(SHUFFLE, "format", r"`data_format` must be one of.*NHWC", data_format="NHWC"),
+    bad(CONV, "dense", r"`x` must be a `tf.RaggedTensor`", x=normal(2, 3, 2)),
+    bad(CONV, "no-features", r"`x` must have shape.*ragged_rank=1", x=rows([2, 1])),
+    bad(CONV, "two-features", r"`x` must have one axis", x=rows([2, 1], 3, 2)),
+    bad(
+        CONV,
+        "ints",
+        r"`x` must be float16.*int64",
+        x=Rows(np.ones((3, 2), "int64"), np.array([0, 3])),
+    ),
+    bad(CONV, "filter", r"`filter`.*\[3 \* 2, filters\].*\(5, 3\)", filter=normal(5, 3)),
+    bad(CONV, "filter-dtype", r"`filter`.*float64.*float32", filter=normal(6, 3, dtype="float32")),
+    bad(CONV, "padding", r"`padding_data`.*\[1 \+ 1, 2\].*\(3, 2\)", padding_data=normal(3, 2)),
+    bad(
+        CONV,
+        "no-padding",
+        r"`padding_data` must be None",
+        padding_data=normal(0, 2),
+        filter=normal(2, 3),
+        context_length=1,
+        context_start=0,
+    ),
+    bad(CONV, "length", r"`context_length`.*1 to 4096.*=0", context_length=0),
+    bad(CONV, "wide", r"`context_length`.*1 to 4096", context_length=10**9),
+    bad(CONV, "start", r"`context_start`.*=-1000000000000", context_start=-(10**12)),
+    bad(CONV, "stride", r"`context_stride`.*=0", context_stride=0),
+    bad(CONV, "dilation", r"`dilation`.*=0", dilation=0),
+    bad(CONV, "reach", r"`dilation`.*=1000000000", dilation=10**9),
+    bad(POOL, "type", r"`pool_type` must be one of.*'mean'", pool_type="mean"),
+    bad(POOL, "pad", r"`pad_value` must be a number", pad_value="zero"),
+    bad(POOL, "dense", r"`x` must be a `tf.RaggedTensor`", x=normal(2, 3, 2)),
+    bad(TREE, "nodes", r"`nodes_vector` must have shape.*\(6, 2\)", nodes_vector=normal(6, 2)),
+    bad(TREE, "edges", r"`edge_set` must have shape.*\(3, 5, 1\)", edge_set=EDGES[:, :, :1]),
+    bad(TREE, "float-ids", r"`edge_set` must hold signed integers.*float64", edge_set=EDGES * 1.0),
+    bad(TREE, "unsigned", r"`edge_set` must hold signed.*uint32", edge_set=EDGES.astype("uint32")),
+    bad(TREE, "filter", r"`filter`.*\[2, 3, ...\].*\(3, 2, 2, 2\)", filter=normal(3, 2, 2, 2)),
+    bad(TREE, "filter-rank", r"`filter`.*output_size, num_filters", filter=normal(2, 3, 2)),
+    bad(TREE, "shallow", r"`max_depth`.*2 to 64.*=1", max_depth=1),
+    bad(TREE, "deep", r"`max_depth`.*2 to 64", max_depth=10**9),
+    bad(TREE, "coefficients", r"`coefficients` must be one of.*'mou'", coefficients="mou"),
+    bad(
+        FOREST, "dense", r"`parents` must be a `tf.RaggedTensor`", parents=np.zeros((3, 6), "int32")
+    ),
+    bad(
+        FOREST, "nodes", r"`nodes` must have shape.*\(3, None, 1, 2\)", nodes=rows([6, 0, 3], 1, 2)
+    ),
+    bad(
+        FOREST,
+        "rank",
+        r"`parents` must have shape",
+        parents=Rows(PARENTS.values[:, None], PARENTS.splits),
+    ),
+    bad(
+        FOREST,
+        "float-ids",
+        r"`parents` must hold signed.*dtype='int32'",
+        parents=id_rows([-1], dtype="float32"),
+    ),
+    bad("reshape-dense", "empty", r"`shape` must have at least one entry", shape=[]),
+    bad("reshape-dense", "open", r"at most one -1.*\[-1, -1\]", shape=[-1, -1]),
+    bad("reshape-dense", "negative", r"`shape\[0\]`.*at least -1", shape=[-2, 9]),
+    bad("reshape-dense", "copy", r"A 0 in `shape` must have a dimension", shape=[3, 6, 0]),
+    bad("reshape-dense", "step", r"`shape` must keep the number.*\[0, 4\]", shape=[0, 4]),
+    bad("reshape-dense", "int", r"`shape` must be a list", shape=18),
+]
+
+# With a malformed tree 2. Inside a caller's XLA function, these give NaN for that tree.
+BAD_TREES = [
+    bad(
+        TREE,
+        "from-0",
+        r"`edge_set`, node ids start at 1.*tree\W+2",
+        edge_set=_edges((0, 1), (0, 2)),
+    ),
+    bad(
+        TREE,
+        "range",
+        r"`edge_set` must number.*tree\W+2.*from\W+1\W+to\W+4",
+        edge_set=_edges((1, 4)),
+    ),
+    bad(TREE, "negative", r"`edge_set` must number.*tree\W+2", edge_set=_edges((-1, 2))),
+    bad(TREE, "huge", r"`edge_set` must number.*tree\W+2", edge_set=_edges((1, 2**32 + 2))),
+    bad(
+        TREE,
+        "swapped",
+        r"\(parent, child\).*tree\W+2\W+has two parents for node\W+1",
+        edge_set=_edges((2, 1), (3, 1)),
+    ),
+    bad(TREE, "cycle", r"`edge_set` must have no cycle.*tree\W+2", edge_set=_edges((2, 3), (3, 2))),
+    bad(
+        TREE,
+        "too-many",
+        r"`edge_set` must have one edge fewer.*tree\W+2\W+has\W+5\W+nodes and\W+5",
+        nodes_vector=normal(3, 5, 2),
+        edge_set=_edges(*((1, n) for n in range(2, 7))),
+    ),
+    bad(
+        FOREST,
+        "range",
+        r"`parents` must hold -1.*tree\W+2\W+has the parent\W+3",
+        parents=_parents(-1, 0, 3),
+    ),
+    bad(FOREST, "negative", r"`parents` must hold -1.*tree\W+2.*-2", parents=_parents(-2, 0, 0)),
+    bad(FOREST, "cycle", r"`parents` must have no cycle.*tree\W+2", parents=_parents(1, 2, 0)),
+    bad(FOREST, "own-parent", r"-1 for each root.*tree\W+2", parents=_parents(0, 0, 1)),
+    bad(
+        FOREST,
+        "short",
+        r"`parents`.*equal length.*tree\W+2\W+has\W+3\W+nodes and\W+2",
+        parents=_parents(-1, 0),
+    ),
+    bad(FOREST, "long", r"`parents`.*equal length.*tree\W+2", parents=_parents(-1, 0, 0, 0)),
+]
+
+# These may show only when the graph runs.
+BAD_VALUES = [
+    *BAD_TREES,
+    bad(
+        TREE,
+        "rows",
+        r"`edge_set` must have a row for each tree.*2\W+rows for\W+3",
+        edge_set=EDGES[:2],
+    ),
+    bad(
+        FOREST,
+        "rows",
+        r"`parents` must have a row for each tree.*1\W+rows for\W+3",
+        parents=id_rows([-1]),
+    ),
+    bad(
+        FOREST,
+        "splits",
+        r"row splits of `parents`",
+        parents=Rows(PARENTS.values, np.array([0, 7, 6, 9])),
+    ),
+    bad(CONV, "falling", r"row splits of `x`.*0 +8 +4 +12", x=_splits(0, 8, 4, 12)),
+    bad(CONV, "late", r"row splits of `x` must start at 0", x=_splits(1, 12)),
+    bad(CONV, "wrapping", r"row splits of `x`", x=_splits(0, 2**32 + 4, 12)),
+    bad(POOL, "beyond", r"row splits of `x`.*for\W+12\W+values", x=_splits(0, 4, 13)),
+    bad(POOL, "short", r"row splits of `x`", x=_splits(0, 4, 11)),
+    bad(SPECTRAL, "late-u", r"`u` must have shape", u=normal(2)),
+    bad("reshape-dense", "size", r"`shape` must keep the number.*\[-1, 4\]", shape=[-1, 4]),
+    bad("reshape-dense", "exact", r"`shape` must keep the number.*\[4, 6\]", shape=[4, 6]),
+]

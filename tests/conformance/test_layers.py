@@ -1,0 +1,141 @@
+"""What every layer must do, over the table in `layers.py`."""
+
+import json
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfops
+from tests.conformance.layers import BAD_LAYERS, SAMPLES
+from tests.helpers import assert_close, flat, plain, serve_without_tfops
+
+each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
+
+
+def test_every_layer_has_a_sample():
+    assert {type(sample.make()).__name__ for sample in SAMPLES} == set(tfops.layers.__all__)
+
+
+@each_sample
+def test_config(sample):
+    layer = sample.make()
+    config = json.loads(json.dumps(keras.saving.serialize_keras_object(layer)))
+    assert config["registered_name"] == f"tfops>{type(layer).__name__}"
+    assert keras.saving.deserialize_keras_object(config).get_config() == layer.get_config()
+
+
+@each_sample
+@pytest.mark.parametrize("way", ["keras", "weights", "pickle", "clone"])
+def test_round_trip(sample, way, tmp_path):
+    model = sample.model()
+    if way == "keras":
+        model.save(tmp_path / "model.keras")
+        copy = keras.saving.load_model(tmp_path / "model.keras")
+    elif way == "weights":
+        model.save_weights(tmp_path / "model.weights.h5")
+        copy = sample.model()
+        copy.load_weights(tmp_path / "model.weights.h5")
+    elif way == "pickle":
+        copy = pickle.loads(pickle.dumps(model))
+    else:
+        copy = keras.models.clone_model(model)
+        copy.set_weights(model.get_weights())
+    for pair in zip(copy.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_array_equal(*pair)
+    assert_close(copy(sample.inputs()), model(sample.inputs()), 0)
+
+
+@each_sample
+@pytest.mark.parametrize(
+    "policy", ["float32", "float64", "float16", "mixed_float16", "mixed_bfloat16"], indirect=True
+)
+def test_symbolic_output_and_values_under_each_policy(sample, policy):
+    model = sample.model()
+    output = model(sample.inputs())
+    assert output.dtype.name == model.output.dtype == policy.compute_dtype
+    assert tuple(output.shape)[1:] == model.output.shape[1:]
+    assert {weight.dtype for weight in model.trainable_weights} <= {policy.variable_dtype}
+    if policy.name == "float32":  # Keras's own cast of the input forgets the flag
+        assert model.output.ragged == isinstance(output, tf.RaggedTensor)
+        shapes = keras.tree.map_structure(lambda x: x.shape, model.input)
+        assert tuple(model.layers[-1].compute_output_shape(shapes)) == model.output.shape
+
+    keras.config.set_dtype_policy("float32")
+    exact = sample.model()
+    exact.set_weights(model.get_weights())
+    tolerance = {"float16": 1e-2, "bfloat16": 5e-2}.get(policy.compute_dtype, 1e-5)
+    assert_close(output, exact(sample.inputs()), tolerance)
+
+
+class Subclassed(keras.Model):
+    """A trainable scale, the layer, and a sum to one number a row. It is built inside `fit`."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+        self.scale = self.add_weight(shape=(), initializer="ones")
+
+    def build(self, input_shape):
+        pass
+
+    def call(self, inputs):
+        x, *links = keras.tree.flatten(inputs)
+        x = tf.ragged.map_flat_values(tf.multiply, x, tf.cast(self.scale, x.dtype))
+        y = self.layer([x, *links] if links else x)
+        y = y.to_tensor() if isinstance(y, tf.RaggedTensor) else y
+        return tf.reduce_sum(tf.reshape(y, [tf.shape(y)[0], -1]), 1, keepdims=True)
+
+
+@each_sample
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"], indirect=True)
+def test_fit_step(sample, policy):
+    model = Subclassed(sample.make())
+    model.compile(keras.optimizers.SGD(1e-3), "mae", auto_scale_loss=False)
+    labels = np.full((3, 1), 50.0)
+    model.fit(sample.inputs(), labels, verbose=0)
+    before = [weight.numpy() for weight in model.trainable_weights]
+    assert np.isfinite(model.fit(sample.inputs(), labels, verbose=0).history["loss"]).all()
+    for weight, old in zip(model.trainable_weights, before, strict=True):
+        assert np.isfinite(weight.numpy()).all()
+        assert not np.array_equal(weight.numpy(), old), weight.path
+
+
+def test_saved_models_run_in_a_fresh_process(tmp_path):
+    jobs, expected = [], []
+    for sample in SAMPLES:
+        model = sample.model()
+        tfops.export_saved_model(model, tmp_path / sample.name)
+        inputs = {k: v for pair in sample.named_inputs().items() for k, v in plain(*pair).items()}
+        jobs.append((tmp_path / sample.name, inputs))
+        expected.append(plain("output_0", model(sample.inputs())))
+    for found, wanted in zip(serve_without_tfops(jobs, tmp_path), expected, strict=True):
+        assert found.keys() == wanted.keys()
+        for name, value in wanted.items():
+            assert_close(found[name], value)
+
+
+@each_sample
+def test_empty_batch(sample):
+    model = sample.model()
+    empty = keras.tree.map_structure(lambda x: x[:0], sample.inputs())
+    assert flat(model(empty)).shape[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), BAD_LAYERS, ids=[message for _, message in BAD_LAYERS]
+)
+def test_bad_use(call, message):
+    with pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError), match=message):
+        call()
+
+
+@each_sample
+def test_other_backends_are_refused(sample, monkeypatch):
+    layer = sample.make()
+    config = layer.get_config()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(Exception, match=r"KERAS_BACKEND=tensorflow.*'jax'"):
+        type(layer).from_config(config)

@@ -1,0 +1,237 @@
+"""What every raw op must do, over the table in `ops.py`."""
+
+import concurrent.futures
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfops
+from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, SAMPLES
+from tests.helpers import assert_close, differences, flat, normal
+
+each_sample = pytest.mark.parametrize("call", SAMPLES, ids=str)
+# One sample for each kernel, where more would only repeat the same plumbing.
+REPEATS = {"middle", "past", "average", "sqrt", "dense"}
+each_kernel = pytest.mark.parametrize(
+    "call", [c for c in SAMPLES if c.label not in REPEATS], ids=str
+)
+
+
+def step(call):
+    """A function of the leaves: the output, then the gradients of a loss that is not linear."""
+
+    def run(*leaves):
+        sources = [leaves[i] for i in call.sources()]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            output = call.flat(*leaves)
+            loss = tf.reduce_sum(tf.sin(output))
+        return [output, *tape.gradient(loss, sources)]
+
+    return run
+
+
+def replaced(leaves, i, value):
+    return [*leaves[:i], value, *leaves[i + 1 :]]
+
+
+def reference_jacobians(call, leaves):
+    return [
+        differences(lambda x, i=i: call.flat_reference(*replaced(leaves, i, x)), leaves[i].numpy())
+        for i in call.sources()
+    ]
+
+
+def reference_step(call, leaves):
+    leaves = [tf.cast(x, "float64") if x.dtype.is_floating else x for x in leaves]
+    output = call.flat_reference(*leaves)
+    jacobians = reference_jacobians(call, leaves)
+    return [output, *(np.tensordot(np.cos(output), j, output.ndim) for j in jacobians)]
+
+
+def assert_all_close(found, expected, tolerance=1e-7):
+    for pair in zip(found, expected, strict=True):
+        assert_close(*pair, tolerance)
+
+
+def test_every_op_has_samples_and_bad_calls():
+    for table in (SAMPLES, BAD_ARGUMENTS):
+        assert {call.op for call in table} == set(tfops.raw.__all__)
+
+
+@each_sample
+@pytest.mark.parametrize("ints", ["int32", "int64"])
+def test_output(call, ints):
+    leaves = call.leaves(ints=ints)
+    result = call(*leaves)
+    assert_close(result, call.reference(*leaves), 1e-12)
+    if isinstance(result, tf.RaggedTensor):
+        assert result.row_splits.dtype == ints
+
+
+@each_sample
+def test_first_order(call):
+    leaves = call.leaves()
+    assert_all_close(step(call)(*leaves), reference_step(call, leaves))
+
+
+@each_kernel
+def test_second_order(call):
+    leaves, sources = call.leaves(), call.sources()
+    directions = {i: normal(*leaves[i].shape, seed=i + 1, dtype="float64") for i in sources}
+    with tf.GradientTape() as tape:
+        tape.watch([leaves[i] for i in sources])
+        gradients = step(call)(*leaves)[1:]
+        along = sum(
+            tf.reduce_sum(g * directions[i]) for g, i in zip(gradients, sources, strict=True)
+        )
+    found = tape.gradient(along, [leaves[i] for i in sources])
+
+    def moved(by):
+        return step(call)(
+            *(x + by * directions[i] if i in sources else x for i, x in enumerate(leaves))
+        )
+
+    expected = [(a - b) / 2e-6 for a, b in zip(moved(1e-6)[1:], moved(-1e-6)[1:], strict=True)]
+    assert_all_close(map(tf.convert_to_tensor, found), expected, 1e-6)
+
+
+@each_kernel
+def test_jacobian(call):
+    leaves = call.leaves()
+    sources = [leaves[i] for i in call.sources()]
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        output = call.flat(*leaves)
+    assert_all_close(tape.jacobian(output, sources), reference_jacobians(call, leaves))
+
+
+@each_kernel
+def test_tape_outside_vectorized_map(call):
+    leaves = call.leaves()
+    batch = tf.stack([leaves[0], leaves[0] * 0.5])
+    with tf.GradientTape() as tape:
+        tape.watch(batch)
+        loss = tf.reduce_sum(tf.sin(tf.vectorized_map(lambda x: call.flat(x, *leaves[1:]), batch)))
+    expected = [step(call)(x, *leaves[1:])[1] for x in batch]
+    assert_close(tf.convert_to_tensor(tape.gradient(loss, batch)), np.stack(expected), 1e-10)
+
+
+@each_kernel
+def test_forward_mode(call):
+    leaves = call.leaves()
+    tangent = normal(*leaves[0].shape, seed=1, dtype="float64")
+    with tf.autodiff.ForwardAccumulator(leaves[0], tf.constant(tangent)) as accumulator:
+        output = call.flat(*leaves)
+    expected = np.tensordot(reference_jacobians(call, leaves)[0], tangent, tangent.ndim)
+    assert_close(accumulator.jvp(output), expected, 1e-7)
+
+
+@each_sample
+@pytest.mark.parametrize("mode", ["graph", "unknown", "xla", "without_xla", "graph_without_xla"])
+def test_modes_agree(call, mode):
+    leaves = call.leaves()
+    signature = call.specs(leaves) if mode in ("unknown", "graph_without_xla") else None
+    function = tf.function(step(call), signature, autograph=False, jit_compile=mode == "xla")
+    if mode.endswith("without_xla"):
+        with tfops.without_xla():
+            found = (step(call) if mode == "without_xla" else function)(*leaves)
+    else:
+        found = function(*leaves)
+    assert_all_close(found, step(call)(*leaves), 1e-12)
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 2e-2), ("bfloat16", 1.5e-1)]
+)
+def test_dtypes(call, dtype, tolerance):
+    if call.tiled and dtype != "float32":
+        pytest.skip("tiles are for float32 only")
+    leaves = call.leaves(dtype)
+    found = step(call)(*leaves)
+    assert {x.dtype.name for x in found} == {dtype}
+    assert_all_close(found, reference_step(call, leaves), tolerance)
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    "convert",
+    [np.array, tf.Variable, lambda x: keras.Variable(x, dtype=x.dtype)],
+    ids=["numpy", "tf", "keras"],
+)
+def test_arrays_and_variables(call, convert):
+    leaves = call.leaves()
+    given = [convert(x.numpy()) if x.dtype.is_floating else x.numpy() for x in leaves]
+    with tf.GradientTape() as tape:
+        output = call.flat(*given)
+        loss = tf.reduce_sum(tf.sin(output))
+    expected = step(call)(*leaves)
+    assert_close(output, expected[0], 0)
+    if convert is not np.array:
+        assert_all_close(tape.gradient(loss, [given[i] for i in call.sources()]), expected[1:], 0)
+
+
+@each_kernel
+def test_indexed_slices_from_upstream(call):
+    leaves = call.leaves()
+
+    def gradient(x, select):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(tf.sin(select(call.flat(x, *leaves[1:]))))
+        return tf.convert_to_tensor(tape.gradient(loss, x))
+
+    found = gradient(leaves[0], lambda y: tf.gather(y, [1, 0, 1]))
+    assert_close(found, gradient(leaves[0], lambda y: tf.stack([y[1], y[0], y[1]])), 1e-12)
+
+
+@each_kernel
+def test_repeats_exactly_from_several_threads(call):
+    leaves = call.leaves("float32")
+    expected = step(call)(*leaves)
+    function = tf.function(step(call), autograph=False).get_concrete_function(*leaves)
+    first = function(*leaves)
+    # The patch that forces tiles isn't safe across threads, so that sample runs traced only.
+    runs = [(function, first)] * 4 + [(step(call), expected)] * (0 if call.tiled else 4)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for found, (_, wanted) in zip(
+            pool.map(lambda run: run[0](*leaves), runs), runs, strict=True
+        ):
+            assert_all_close(found, wanted, 0)
+
+
+@each_kernel
+def test_inside_dataset_map(call):
+    leaves = call.leaves()
+    dataset = tf.data.Dataset.from_tensors(tuple(leaves)).map(lambda *x: call(*x))
+    assert_close(dataset.get_single_element(), call.reference(*leaves), 1e-12)
+
+
+@pytest.mark.parametrize("call", BAD_ARGUMENTS, ids=str)
+def test_bad_arguments(call):
+    for function in (call, tf.function(call.__call__, autograph=False)):
+        with pytest.raises((TypeError, ValueError), match=call.message):
+            function(*call.raw_leaves())
+
+
+@pytest.mark.parametrize("call", BAD_VALUES, ids=str)
+def test_bad_values(call, tmp_path):
+    leaves = call.raw_leaves()
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=call.message):
+        call(*leaves)
+    module = tf.Module()
+    module.run = tf.function(lambda *x: call.flat(*x), call.specs(leaves), autograph=False)
+    tf.saved_model.save(module, tmp_path)
+    for function in (module.run, tf.saved_model.load(tmp_path).run):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=call.message):
+            function(*leaves)
+
+
+@pytest.mark.parametrize("call", BAD_TREES, ids=str)
+def test_bad_trees_give_nan_under_a_callers_xla(call):
+    result = tf.function(call.__call__, jit_compile=True, autograph=False)(*call.raw_leaves())
+    assert np.isfinite(flat(result[:2])).all()
+    assert np.isnan(result[2][0]).all()

@@ -1,0 +1,94 @@
+"""Small things that many tests need."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+ROOT = Path(__file__).parents[1]
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def rows(lengths, *features, seed=0, dtype="float32"):
+    """A random ragged batch."""
+    values = normal(sum(lengths), *features, seed=seed, dtype=dtype)
+    return tf.RaggedTensor.from_row_lengths(values, tf.constant(lengths, tf.int64))
+
+
+def as_list(x):
+    """The rows of a ragged batch as arrays."""
+    values, splits = x.values.numpy(), x.row_splits.numpy()
+    return [values[a:b] for a, b in itertools.pairwise(splits)]
+
+
+def flat(x):
+    return x.flat_values if isinstance(x, tf.RaggedTensor) else x
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """Equal shapes, rows and values. `expected` may be a list of rows for a ragged `found`."""
+    if isinstance(found, tf.RaggedTensor) and isinstance(expected, list):
+        assert found.row_lengths().numpy().tolist() == [len(row) for row in expected]
+        found, expected = found.values, np.concatenate(expected) if expected else found.values[:0]
+    elif isinstance(found, tf.RaggedTensor):
+        for splits in zip(found.nested_row_splits, expected.nested_row_splits, strict=True):
+            np.testing.assert_array_equal(*splits)
+        found, expected = found.flat_values, expected.flat_values
+    found, expected = (np.asarray(x).astype("float64") for x in (found, expected))
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected, tolerance, tolerance, equal_nan=False)
+
+
+def differences(function, x, step=1e-6):
+    """The Jacobian of `function` at the array `x` by central differences, `[*outputs, *x]`."""
+    columns = []
+    for delta in np.eye(x.size).reshape(-1, *x.shape) * step:
+        columns.append((np.asarray(function(x + delta)) - function(x - delta)) / (2 * step))
+    return np.stack(columns, -1).reshape(*columns[0].shape, *x.shape)
+
+
+def run_python(*arguments, **environment):
+    """Run a fresh interpreter, and return the finished process once it has succeeded."""
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result
+
+
+def plain(name, x):
+    """`x` as the named tensors of a serving signature."""
+    if not isinstance(x, tf.RaggedTensor):
+        return {name: tf.convert_to_tensor(x)}
+    suffixes = ["", *(f"_{level}" for level in range(1, x.ragged_rank))]
+    splits = {
+        f"{name}_row_splits{s}": v for s, v in zip(suffixes, x.nested_row_splits, strict=True)
+    }
+    return {f"{name}_values": x.flat_values, **splits}
+
+
+def serve_without_tfops(jobs, directory):
+    """Run each `(SavedModel path, named inputs)` in a process that can't import tfops or Keras."""
+    for i, (_, inputs) in enumerate(jobs):
+        np.savez(directory / f"in{i}.npz", **{k: _storable(v.numpy()) for k, v in inputs.items()})
+    run_python(Path(__file__).with_name("serve.py"), directory, *(path for path, _ in jobs))
+    results = []
+    for i in range(len(jobs)):
+        with np.load(directory / f"out{i}.npz") as outputs:
+            results.append(dict(outputs))
+    return results
+
+
+def _storable(array):
+    return array.astype("S") if array.dtype == object else array

@@ -1,0 +1,102 @@
+"""The ops as slow NumPy loops, written from their definitions. Ragged batches are lists of rows."""
+
+import numpy as np
+
+
+def spectral_norm(weight, u, v, dim=0, power_iters=1, eps=1e-12):
+    matrix = np.moveaxis(weight, dim, 0).reshape(weight.shape[dim], -1)
+    u, v = np.ravel(u), np.ravel(v)
+    for _ in range(power_iters):
+        v = matrix.T @ u / (np.linalg.norm(matrix.T @ u) + eps)
+        u = matrix @ v / (np.linalg.norm(matrix @ v) + eps)
+    sigma = u @ matrix @ v
+    return weight / sigma, u, v, sigma
+
+
+def shuffle_channel(x, group=1, data_format="channels_first"):
+    axis = 1 if data_format == "channels_first" else -1
+    per_group = x.shape[axis] // group
+    return np.take(x, [g * per_group + i for i in range(per_group) for g in range(group)], axis)
+
+
+def sequence_conv(
+    x, filter, padding_data=None, context_length=3, context_start=0, context_stride=1, dilation=1
+):
+    up = max(0, -context_start)
+
+    def read(row, j):
+        if 0 <= j < len(row):
+            return row[j]
+        if padding_data is None:
+            return np.zeros(row.shape[1])
+        return padding_data[up + j if j < 0 else up + j - len(row)]
+
+    def convolve(row):
+        outputs = [
+            np.concatenate(
+                [read(row, t + context_start + k * dilation) for k in range(context_length)]
+            )
+            @ filter
+            for t in range(0, len(row), context_stride)
+        ]
+        return np.reshape(outputs, (len(outputs), filter.shape[1]))
+
+    return [convolve(row) for row in x]
+
+
+def sequence_pool(x, pool_type, pad_value=0.0):
+    reduce = {
+        "sum": lambda row: row.sum(0),
+        "average": lambda row: row.mean(0),
+        "sqrt": lambda row: row.sum(0) / np.sqrt(len(row)),
+        "max": lambda row: row.max(0),
+        "first": lambda row: row[0],
+        "last": lambda row: row[-1],
+    }[pool_type]
+    return np.array([reduce(row) if len(row) else np.full(row.shape[1:], pad_value) for row in x])
+
+
+def _one_tree(nodes, children, filter, max_depth=2, coefficients="paddle"):
+    result = np.zeros((len(nodes), *filter.shape[2:]))
+    for node in range(len(children)):
+        window = [(node, 0, 0.5)]
+        for member, d, p in window:
+            if coefficients == "paddle":
+                top = (max_depth - d) / max_depth
+                left = (1 - top) * p
+                right = (1 - top) * (1 - left)
+            else:
+                top = (max_depth - 1 - d) / (max_depth - 1)
+                right = (1 - top) * p
+                left = (1 - top) * (1 - right)
+            mixed = left * filter[:, 0] + right * filter[:, 1] + top * filter[:, 2]
+            result[node] += np.tensordot(nodes[member], mixed, 1)
+            if d + 1 < max_depth:
+                n = len(children[member])
+                for i, child in enumerate(children[member]):
+                    window.append((child, d + 1, i / (n - 1) if n > 1 else 0.5))
+    return result
+
+
+def tree_conv(nodes_vector, edge_set, filter, **options):
+    results = []
+    for nodes, rows in zip(nodes_vector, edge_set, strict=True):
+        edges = [(parent - 1, child - 1) for parent, child in rows if parent]
+        children = [[c for p, c in edges if p == node] for node in range(len(edges) + 1)]
+        results.append(_one_tree(nodes, children, filter, **options))
+    return np.array(results)
+
+
+def ragged_tree_conv(nodes, parents, filter, **options):
+    return [
+        _one_tree(row, [np.flatnonzero(up == i) for i in range(len(row))], filter, **options)
+        for row, up in zip(nodes, parents, strict=True)
+    ]
+
+
+def reshape(x, shape):
+    values = np.concatenate(x) if isinstance(x, list) else x
+    result = values.reshape([values.shape[i] if n == 0 else n for i, n in enumerate(shape)])
+    if isinstance(x, list) and len(result) == len(values):
+        return np.split(result, np.cumsum([len(row) for row in x])[:-1])
+    return result

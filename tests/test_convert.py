@@ -1,0 +1,108 @@
+"""LiteRT and ONNX files, run in their real interpreters on sizes other than any seen before."""
+
+import contextlib
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+import tf2onnx
+from ai_edge_litert.interpreter import Interpreter
+from keras import layers as L
+
+import tfops
+from tests.conformance.layers import EDGES, PARENTS
+from tests.helpers import assert_close, normal, plain, rows
+from tfops.layers import (
+    PerStep,
+    RaggedReshape,
+    SequenceConv,
+    SequencePool,
+    ShuffleChannel,
+    SpectralNorm,
+    TreeConv,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Statistics for quantized inputs")
+
+IMAGES, SEQUENCES = tf.constant(normal(2, 3, 3, 6)), rows([3, 0, 4], 4)
+IDS = tf.constant([[1, 2, 3, 0], [0, 0, 0, 0], [0, 4, 1, 2]])
+# name: (the layers in turn, the inputs)
+CASES = {
+    "shuffle_last": (lambda: [ShuffleChannel(3)], [IMAGES]),
+    "shuffle_first": (
+        lambda: [ShuffleChannel(2, data_format="channels_first")],
+        [tf.constant(normal(2, 6, 3, 3))],
+    ),
+    "spectral_norm": (lambda: [SpectralNorm(L.Conv2D(4, 2)), SpectralNorm(L.Dense(2))], [IMAGES]),
+    "conv": (
+        lambda: [SequenceConv(6, 3, padding_trainable=True), SequenceConv(2, 2, strides=2)],
+        [SEQUENCES],
+    ),
+    "conv_wide": (lambda: [SequenceConv(64, 3)], [rows([3, 0, 9], 64)]),
+    "conv_masked": (
+        lambda: [L.Embedding(5, 4, mask_zero=True), SequenceConv(2, 3), SequencePool()],
+        [IDS],
+    ),
+    "steps": (
+        lambda: [PerStep(L.Dense(4)), RaggedReshape((2, 2)), SequencePool("average")],
+        [SEQUENCES],
+    ),
+    "tree": (lambda: [TreeConv(3, max_depth=3), SequencePool()], [SEQUENCES, PARENTS]),
+    "tree_edges": (lambda: [TreeConv(3)], [tf.constant(normal(3, 4, 4)), EDGES]),
+}
+
+
+def exported(case, path):
+    """Export the case's model. Returns its named inputs and expected outputs."""
+    make, tensors = CASES[case]
+    inputs = [
+        keras.Input(
+            x.shape[1:], dtype=x.dtype.name, ragged=isinstance(x, tf.RaggedTensor), name=name
+        )
+        for name, x in zip("ab", tensors, strict=False)
+    ]
+    y = start = inputs if len(inputs) > 1 else inputs[0]
+    for layer in make():
+        y = layer(y)
+    model = keras.Model(start, y)
+    tfops.export_saved_model(model, path)
+    named = {
+        k: v.numpy() for pair in zip("ab", tensors, strict=False) for k, v in plain(*pair).items()
+    }
+    return named, plain("output_0", model(tensors if len(tensors) > 1 else tensors[0]))
+
+
+def to_litert(path):
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(path))
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    return Interpreter(model_content=converter.convert())
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("xla", [True, False])
+def test_litert_with_builtins_only(case, xla, tmp_path):
+    with contextlib.nullcontext() if xla else tfops.without_xla():
+        inputs, expected = exported(case, tmp_path)
+    interpreter = to_litert(tmp_path)
+    found = interpreter.get_signature_runner()(**inputs)
+    for name, value in expected.items():
+        assert_close(found[name], value)
+    if case.startswith("shuffle"):
+        assert max(len(tensor["shape"]) for tensor in interpreter.get_tensor_details()) == 4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnx(case, tmp_path):
+    with tfops.without_xla():
+        inputs, expected = exported(case, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    signature = loaded.signatures["serving_default"]
+    specs = signature.structured_input_signature[1]
+    function = tf.function(lambda *x: signature(**dict(zip(specs, x, strict=True))))
+    proto, _ = tf2onnx.convert.from_function(function, list(specs.values()), opset=18)
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    found = session.run(list(expected), inputs)
+    for result, value in zip(found, expected.values(), strict=True):
+        assert_close(result, np.asarray(value))

@@ -1,0 +1,87 @@
+import concurrent.futures
+import contextlib
+import functools
+import json
+import socket
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from examples import distributed
+from tests.helpers import assert_close, normal, run_python
+from tfops.layers import SequenceConv, SequencePool, SpectralNorm
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return distributed.train(tf.distribute.get_strategy()).get_weights()
+
+
+@functools.cache
+def mirrored():
+    """One for the process: the collective ops of two strategies would collide."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def assert_replicas_agree(model):
+    for weight in model.weights:
+        first, second = weight.value.values
+        np.testing.assert_array_equal(first.numpy(), second.numpy())
+
+
+def test_mirrored_loop_on_ragged_batches(on_one_device):
+    model = distributed.train(mirrored())
+    keras.utils.set_random_seed(0)
+    start = distributed.make_model().get_weights()
+    for found, expected, old in zip(model.get_weights(), on_one_device, start, strict=True):
+        assert_close(found, expected)
+        assert np.abs(found - old).max() > 1e-3
+    assert_replicas_agree(model)
+
+
+def test_mirrored_fit_on_padded_batches():
+    ids, models = (np.abs(normal(32, 6)) * 2).astype("int32"), []
+    for strategy in (tf.distribute.get_strategy(), mirrored()):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            model = keras.Sequential(
+                [
+                    keras.Input((None,), dtype="int32"),
+                    keras.layers.Embedding(10, 4, mask_zero=True),
+                    SpectralNorm(SequenceConv(4, 3)),
+                    SequencePool("average"),
+                ]
+            )
+            model.compile(keras.optimizers.SGD(0.5), "mse")
+        model.fit(ids, normal(32, 4), batch_size=8, shuffle=False, verbose=0)
+        models.append(model)
+    for pair in zip(*(model.get_weights() for model in models), strict=True):
+        assert_close(*pair)
+    assert_replicas_agree(models[1])
+
+
+def test_two_worker_processes(on_one_device, tmp_path):
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]}
+
+    def work(index):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        path = tmp_path / f"{index}.npz"
+        run_python(
+            distributed.__file__,
+            "workers",
+            "--weights",
+            path,
+            TF_CONFIG=config,
+            no_proxy="127.0.0.1",
+        )
+        with np.load(path) as weights:
+            return list(weights.values())
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for weights in pool.map(work, range(2)):
+            for pair in zip(weights, on_one_device, strict=True):
+                assert_close(*pair)
