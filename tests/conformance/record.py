@@ -1,0 +1,58 @@
+"""`python -m tests.conformance.record`: write the golden models and signatures that are missing.
+
+What is recorded already is a promise to users, so this never overwrites it.
+"""
+
+import inspect
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import tfops
+from tests.conformance.layers import PARENTS, RAGGED, SAMPLES, Sample
+from tests.helpers import flat
+
+GOLDEN = Path(__file__).parents[1] / "data" / "golden"
+SIGNATURES = GOLDEN.with_name("signatures.json")
+TAGGER = Sample("tagger", lambda: tfops.layers.PerStep(keras.layers.Dense(3, "softmax")), RAGGED)
+TAGS = abs(PARENTS)
+
+
+def public():
+    """Every public function and class, by its dotted name."""
+    modules = (tfops, tfops.raw, tfops.layers, tfops.trees)
+    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    return {name: x for name, x in found.items() if not inspect.ismodule(x)}
+
+
+def signature(x):
+    """The names, kinds and defaults of the parameters."""
+    given = inspect.signature(x.__init__ if inspect.isclass(x) else x).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in given if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def results(sample, model):
+    found = {"output": np.asarray(flat(model(sample.inputs())))}
+    if sample.name == "tagger":
+        found |= model.evaluate(sample.x, TAGS, verbose=0, return_dict=True)
+    return found
+
+
+if __name__ == "__main__":
+    GOLDEN.mkdir(exist_ok=True)
+    for sample in [*SAMPLES, TAGGER]:
+        if not (path := GOLDEN / f"{sample}.keras").exists():
+            keras.utils.set_random_seed(0)
+            model = sample.model()
+            if sample.name == "tagger":
+                loss = tfops.PerStepLoss("sparse_categorical_crossentropy")
+                model.compile("sgd", loss, metrics=[tfops.PerStepMetric("accuracy")])
+                model.fit(sample.x, TAGS, verbose=0)
+            model.save(path)
+            np.savez(path.with_suffix(".npz"), x=flat(sample.x), **results(sample, model))
+    recorded = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
+    current = {name: signature(x) for name, x in public().items()}
+    SIGNATURES.write_text(json.dumps(current | recorded, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,65 @@
+"""The docstrings, the README, the manual and the notebooks all run."""
+
+import doctest
+import re
+
+import keras
+import nbformat
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfops
+from notebooks import run
+from tests.conformance.record import public
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", public())
+def test_docstring(name):
+    names = {"keras": keras, "np": np, "tf": tf, "tfops": tfops}
+    test = doctest.DocTestParser().get_doctest(public()[name].__doc__, names, name, None, 0)
+    results = doctest.DocTestRunner().run(test)
+    assert results.attempted > 0
+    assert results.failed == 0
+
+
+@pytest.mark.filterwarnings("ignore:Statistics for quantized inputs")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
+def test_page_examples(page):
+    exec(compile("\n".join(examples(page)), page.name, "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("path", run.NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook(path, monkeypatch):
+    def outputs(notebook):
+        return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+    def figures(notebook):
+        return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+    committed = nbformat.read(path, as_version=4)
+    text = "".join(output.get("text", "") for output in outputs(committed))
+    assert not re.search(r"site-packages|/tmp/|/home/|Warning|WARNING", text)
+    assert path.stat().st_size < 300_000
+    monkeypatch.setenv("TFOPS_QUICK", "1")
+    assert figures(run.execute(path)) == figures(committed) > 0
