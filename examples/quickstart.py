@@ -57,7 +57,7 @@ def main() -> None:
     model = build_model(sorted({label for i in train for label in trees[i].labels}))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(5e-3), loss, metrics=["accuracy"])
-    model.fit(x_train, classes[train], batch_size=32, epochs=12)
+    model.fit(x_train, classes[train], batch_size=32, epochs=20)
 
     predictions = model(list(x_test)).numpy()
     majority = np.bincount(classes[train]).argmax()

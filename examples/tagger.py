@@ -19,6 +19,8 @@ from keras import layers
 import tfops
 from tfops.layers import PerStep, SequenceConv, TreeConv
 
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
 
 def read(path: str) -> tuple[tf.RaggedTensor, tf.RaggedTensor, tf.RaggedTensor]:
     """The words, their parents and their tags."""
@@ -38,9 +40,9 @@ def ragged_tagger(words: int, tags: int, use_trees: bool) -> keras.Model:
     x = SequenceConv(128, 3, activation="relu")(x)
     if use_trees:
         x = TreeConv(128, activation="relu")([x, parents])
-    x = PerStep(layers.Dense(tags, activation="softmax"))(x)
+    x = PerStep(layers.Dense(tags))(x)
     model = keras.Model([ids, parents] if use_trees else ids, x)
-    model.compile(keras.optimizers.Adam(3e-3), tfops.PerStepLoss("sparse_categorical_crossentropy"))
+    model.compile(keras.optimizers.Adam(3e-3), tfops.PerStepLoss(LOSS))
     return model
 
 
@@ -51,10 +53,10 @@ def padded_tagger(words: int, tags: int) -> keras.Model:
             layers.Embedding(words, 64),
             layers.Dropout(0.3),
             layers.Conv1D(128, 3, padding="same", activation="relu"),
-            layers.Dense(tags, activation="softmax"),
+            layers.Dense(tags),
         ]
     )
-    model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy")
+    model.compile(keras.optimizers.Adam(3e-3), LOSS)
     return model
 
 

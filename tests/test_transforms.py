@@ -125,6 +125,29 @@ def test_ragged_models_stay_ragged():
     assert add_spectral_norm(ragged).inputs[0].ragged
 
 
+def test_copies_keep_adapted_state_custom_functions_and_frozen_weights():
+    def doubled(x):
+        return 2 * x
+
+    texts = tf.constant(["a b b", "c a", "b"])
+    counts, scale = L.TextVectorization(output_mode="tf_idf"), L.Normalization()
+    counts.adapt(texts)
+    scale.adapt(counts(texts))
+    square = L.Lambda(lambda x: tf.square(x), output_shape=(4,))
+    last = SpectralNorm(L.Dense(2, activation=doubled))
+    model = keras.Sequential([keras.Input((), dtype="string"), counts, scale, square, last])
+    last.layer.bias.trainable = False
+    for copy in (add_spectral_norm(model), remove_spectral_norm(model)):
+        assert_close(copy(texts), model(texts))
+        assert [weight.name for weight in copy.trainable_weights] == ["kernel"]
+
+
+def test_a_layer_shared_between_wrappers_is_refused():
+    x, dense = keras.Input((4,)), L.Dense(4)
+    with pytest.raises(ValueError, match="share the wrapper"):
+        remove_spectral_norm(keras.Model(x, SpectralNorm(dense)(SpectralNorm(dense)(x))))
+
+
 class Subclassed(keras.Model):
     def call(self, x):
         return x

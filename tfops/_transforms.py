@@ -16,7 +16,8 @@ def add_spectral_norm(model: keras.Model, **options: Any) -> keras.Model:
     """Copy a model, wrapping every layer that has a kernel or an embedding table in `SpectralNorm`.
 
     Nested models are converted too, shared layers stay shared, and layers keep their names. The
-    copy has its own weights, with the values of the original's, and is not compiled.
+    copy has its own weights, with the values of the original's, and is not compiled. Layers with
+    no state to train, such as lookups, are shared with the original.
 
     Args:
         model: A built Functional or Sequential model.
@@ -81,13 +82,23 @@ def _copy(model: keras.Model, fold: bool) -> keras.Model:
             f"layers yourself. Received: {model!r}"
         )
     pairs = []
+    seen: set[int] = set()
 
     def clone(layer: keras.Layer) -> keras.Layer:
+        if not layer.variables:  # lookup tables and Lambdas don't survive their configs
+            return layer
+        if not seen.isdisjoint(map(id, layer.weights)):
+            raise ValueError(
+                "`model` must share whole layers: wrap a layer once, and share the wrapper. "
+                f"Received: `{layer.name}`, which holds weights of another layer"
+            )
+        seen.update(map(id, layer.weights))
         config = keras.saving.serialize_keras_object(layer)
-        classes = {type(x).__name__: type(x) for _, x in walk(layer)}
         config = _unwrapped(config) if fold else config
         # The config comes from a live layer, not from a file, so a Lambda in it is safe to load.
-        copy = keras.saving.deserialize_keras_object(config, classes, safe_mode=False)
+        copy = keras.saving.deserialize_keras_object(
+            config, _custom_objects(layer), safe_mode=False
+        )
         if fold and any(isinstance(x, SpectralNorm) for _, x in walk(copy)):
             raise ValueError(
                 "`model` must hold each SpectralNorm as a layer, or in the config of one. "
@@ -102,6 +113,12 @@ def _copy(model: keras.Model, fold: bool) -> keras.Model:
     return result
 
 
+def _custom_objects(layer: keras.Layer) -> dict[str, Any]:
+    """The classes and activations in `layer`, which may not be registered."""
+    found = [x for _, y in walk(layer) for x in (type(y), getattr(y, "activation", None))]
+    return {x.__name__: x for x in found if hasattr(x, "__name__")}
+
+
 def _transfer(source: keras.Layer, target: keras.Layer, fold: bool) -> None:
     layers = [layer for _, layer in walk(source)]
     wrappers = [layer for layer in layers if fold and isinstance(layer, SpectralNorm)]
@@ -112,6 +129,9 @@ def _transfer(source: keras.Layer, target: keras.Layer, fold: bool) -> None:
         old, new = (sorted(own_weights(x), key=_stem) for x in (layer, copy))
         for weight, copied in zip(old, new, strict=True):
             copied.assign(folded.get(id(weight), weight))
+            copied.trainable = weight.trainable
+        if isinstance(copy, keras.layers.Normalization):
+            copy.finalize_state()  # it computes with copies of its weights
         if hasattr(layer, "set_vocabulary") and layer.vocabulary_size() != copy.vocabulary_size():
             copy.set_vocabulary(layer.get_vocabulary())
 

@@ -138,6 +138,7 @@ BAD_LAYERS = [
     (lambda: layers.TreeConv(2)([rows([3, 2, 4], 4), EDGES]), r"tree 1 has 2 nodes and 0 edges"),
     (lambda: layers.RaggedReshape((3,))(RAGGED), r"`target_shape` must keep.*\[3\]"),
     (lambda: layers.RaggedReshape((-1, -1)), r"`target_shape`.*at most one -1"),
+    (lambda: layers.PerStep(keras.layers.Embedding(2, 2, mask_zero=True)), r"not make a mask"),
     (lambda: layers.PerStep("dense"), r"`layer` must be a Keras layer"),
     (lambda: layers.SpectralNorm(keras.layers.Dense), r"`layer` must be a Keras layer"),
     (lambda: layers.SpectralNorm(keras.layers.Dense(2), 0), r"`power_iterations`"),

@@ -1,4 +1,4 @@
-"""Saved models keep loading, and programs keep working. `record.py` writes what these compare to."""
+"""Saved models keep loading, and programs keep working. `record.py` writes the files."""
 
 import dataclasses
 import json

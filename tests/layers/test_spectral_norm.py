@@ -303,7 +303,7 @@ def test_a_wrapped_cell_runs_like_a_wrapped_rnn():
 def test_stateful_rnn_keeps_its_state():
     layer, x = SpectralNorm(L.GRU(3, stateful=True)), normal(2, 6, 4)
     whole = layer(x)
-    layer.layer.reset_state()
+    layer.reset_state()
     layer(x[:, :3])
     assert_close(layer(x[:, 3:]), whole)
 
@@ -349,6 +349,26 @@ def test_a_custom_layer_with_no_build(tmp_path):
     copy = keras.saving.load_model(tmp_path / "model.keras", {"Block": Block})
     assert list(copy.layers[0].sigma) == ["first/kernel", "second/kernel"]
     assert_close(copy(normal(1, 2, 3)), model(normal(1, 2, 3)), 0)
+
+
+class Lazy(keras.Model):
+    """With no `build`, Keras first traces it in a scratch graph, and creates its weights later."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = SpectralNorm(L.Dense(3, use_bias=False))
+
+    def call(self, x):
+        return self.dense(x)
+
+
+@pytest.mark.parametrize("way", ["eager", "predict"])
+def test_in_a_subclassed_model_with_no_build(way):
+    model, x = Lazy(), np.eye(4, dtype="float32")
+    output = model(x) if way == "eager" else model.predict(x, verbose=0)
+    assert_close(norm(output), 1)
+    u, v, kernel = model.dense.get_weights()
+    assert_close(v @ kernel @ u, norm(kernel))
 
 
 def test_losses_and_state_pass_through_also_in_a_stateless_call():

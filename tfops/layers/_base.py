@@ -68,6 +68,20 @@ class StepLayer(keras.Layer):
             name, value = "_step_regularizer", keras.regularizers.get(value)
         super().__setattr__(name, value)
 
+    def _features(self, shape: Shape, built_for: int | None = None) -> int:
+        if len(shape) < 3 or shape[-1] is None:
+            raise ValueError(
+                f"The input of `{self.name}` must have shape [rows, steps, features], with a fixed "
+                "number of features; `tf.ragged.constant` leaves the features ragged unless it is "
+                f"given `ragged_rank=1`. Received: shape {tuple(shape)}"
+            )
+        if built_for not in (None, shape[-1]):
+            raise ValueError(
+                f"The input of `{self.name}` must have the {built_for} features that it was built "
+                f"for, on the last axis. Received: shape {tuple(shape)}"
+            )
+        return shape[-1]
+
     def _penalise(self, outputs: tf.Tensor | tf.RaggedTensor) -> None:
         """Add the activity loss of the real steps, over the number of rows."""
         if self._step_regularizer is not None:
@@ -139,20 +153,6 @@ class KernelLayer(StepLayer):
         outputs = outputs.with_flat_values(self.activation(values))
         self._penalise(outputs)
         return outputs
-
-    def _features(self, shape: Shape, built_for: int | None = None) -> int:
-        if len(shape) < 3 or shape[-1] is None:
-            raise ValueError(
-                f"The input of `{self.name}` must have shape [rows, steps, features], with a fixed "
-                "number of features; `tf.ragged.constant` leaves the features ragged unless it is "
-                f"given `ragged_rank=1`. Received: shape {tuple(shape)}"
-            )
-        if built_for not in (None, shape[-1]):
-            raise ValueError(
-                f"The input of `{self.name}` must have the {built_for} features that it was built "
-                f"for, on the last axis. Received: shape {tuple(shape)}"
-            )
-        return shape[-1]
 
     def get_config(self) -> dict[str, Any]:
         return {

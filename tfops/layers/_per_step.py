@@ -32,6 +32,11 @@ class PerStep(StepLayer):
         # The wrapped layer casts its own inputs, under its own policy.
         super().__init__(**{"autocast": False, **kwargs})
         self.layer = check_layer(layer)
+        if getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking):
+            raise ValueError(
+                "`layer` must not make a mask, which would be lost; call it directly instead. "
+                f"Received: the {type(layer).__name__} `{layer.name}`"
+            )
 
     def build(self, input_shape: Shape) -> None:
         build_by_call(self.layer, (None, *split_shape(input_shape)[1]))

@@ -47,12 +47,7 @@ class SequencePool(StepLayer):
         return None
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        if len(input_shape) < 3 or input_shape[-1] is None:
-            raise ValueError(
-                f"The input of `{self.name}` must have shape [rows, steps, features...], with "
-                "fixed features; `tf.ragged.constant` leaves the features ragged unless it is "
-                f"given `ragged_rank=1`. Received: shape {tuple(input_shape)}"
-            )
+        self._features(input_shape)
         outer, step = split_shape(input_shape)
         return (*outer[:-1], *step)
 

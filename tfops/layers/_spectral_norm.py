@@ -97,10 +97,10 @@ class SpectralNorm(Normalising):
         self._vectors: list[keras.Variable] = []  # u and v of the first map, then of the second...
         if not self.trainable:
             layer.trainable = False
-        if hasattr(layer, "state_size"):  # so that `keras.layers.RNN` takes a wrapped cell
-            for name in ("state_size", "output_size", "get_initial_state"):
-                if hasattr(layer, name):
-                    setattr(self, name, getattr(layer, name))
+        # So that `keras.layers.RNN` takes a wrapped cell, and a stateful layer can be reset.
+        for name in ("state_size", "output_size", "get_initial_state", "reset_state"):
+            if hasattr(layer, name):
+                setattr(self, name, getattr(layer, name))
 
     def _take_signatures(self, layer: keras.Layer) -> None:
         """Keras routes shapes, masks and `training` by signature: show it the wrapped layer's."""
@@ -166,25 +166,32 @@ class SpectralNorm(Normalising):
         dtype = accumulator(tf.as_dtype(linear_map.kernel.variable.dtype))
         seed = np.random.randint(2**31) if self.seed is None else self.seed
 
-        @functools.cache
-        def first_vectors() -> list[tf.Tensor]:
-            u = keras.random.normal(linear_map.sizes[:1], dtype=dtype.name, seed=seed)
-            # A zero `v` counts as stale, so tracking converges. While a graph is being traced the
-            # weight may have no value yet, and that is left to the first call.
-            cold = [tf.math.l2_normalize(u), tf.zeros(linear_map.sizes[1], dtype)]
-            return self._track(linear_map, *cold) if tf.executing_eagerly() else cold
+        # A zero `v` counts as stale, so tracking converges. While a graph is being traced the
+        # weight may have no value yet, and that is left to the first call.
+        def first_u(shape: Any, dtype: str) -> tf.Tensor:
+            start = tf.math.l2_normalize(keras.random.normal(shape, dtype=dtype, seed=seed))
+            zeros = tf.zeros(linear_map.sizes[1], dtype)
+            return self._track(linear_map, start, zeros)[0] if tf.executing_eagerly() else start
 
-        for i, name in enumerate("uv"):
-            vector = self.add_weight(
+        def first_v(shape: Any, dtype: str) -> tf.Tensor:
+            zeros = tf.zeros(shape, dtype)
+            if not tf.executing_eagerly():
+                return zeros
+            return self._track(linear_map, tf.convert_to_tensor(u), zeros)[1]
+
+        def add(name: str, size: int, initializer: Any) -> keras.Variable:
+            return self.add_weight(
                 name=f"{name}_{len(self._maps)}" if self._maps else name,
-                shape=(linear_map.sizes[i],),
-                initializer=lambda shape, dtype, i=i: first_vectors()[i],
+                shape=(size,),
+                initializer=initializer,
                 dtype=dtype.name,
                 trainable=False,
                 autocast=False,
                 aggregation="only_first_replica",
             )
-            self._vectors.append(vector)
+
+        u = add("u", linear_map.sizes[0], first_u)
+        self._vectors += [u, add("v", linear_map.sizes[1], first_v)]
 
     def _track(self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor) -> Any:
         weight = tf.stop_gradient(linear_map.kernel.value())
