@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfops.layers._base import check_backend, register
-from tfops.layers._steps import Steps, same_steps
+from tfops.layers._steps import Steps, mask_of, same_steps
 from tfops.raw import _checks
 
 
@@ -110,20 +110,10 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return keras.metrics.categorical_accuracy(y_true, y_pred)
 
 
-class _MaskReader(keras.Layer):
-    """Keras hands a tensor's mask to layers, and has no other public way to read it."""
-
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        return mask
-
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
-        return None
-
-
 def _flatten(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
     """The labels, predictions and weights of the real steps, each as one batch."""
     y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
-    steps = Steps(y_pred, _MaskReader(name="mask_reader", autocast=False)(y_pred))
+    steps = Steps(y_pred, mask_of(y_pred))
     y_true = steps.select(same_steps("y_true", y_true, y_pred, "`y_pred`")).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)

@@ -65,7 +65,7 @@ SAMPLES = [
             padding_trainable=True,
             activation="tanh",
             kernel_regularizer="l2",
-            activity_regularizer="l1",
+            activity_regularizer="l2",
             bias_constraint="non_neg",
         ),
         RAGGED,

@@ -22,7 +22,7 @@ def test_golden_model(sample):
     with np.load(path.with_suffix(".npz")) as recorded:
         expected = dict(recorded)
     x = expected.pop("x")  # NumPy doesn't promise the same random numbers in every version
-    x = sample.x.with_flat_values(x) if isinstance(sample.x, tf.RaggedTensor) else x
+    x = sample.x.with_flat_values(x) if isinstance(sample.x, tf.RaggedTensor) else tf.constant(x)
     found = results(dataclasses.replace(sample, x=x), model)
     assert found.keys() == expected.keys()
     for name, value in expected.items():

@@ -99,10 +99,11 @@ def test_padding_never_changes_the_pooled_vector(options, pool_type):
 def test_padded_output_mask_and_gradient(strides, expected_mask):
     mask = np.array([[0, 1, 1, 1], [1, 0, 0, 0]], bool)
     x = tf.constant(np.where(mask[..., None], normal(2, 4, 3), np.nan))
+    x._keras_mask = tf.constant(mask)
     layer = SequenceConv(2, 3, strides=strides, bias_initializer="ones")
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(x)
-        found, expected = layer(x, mask=mask), layer(tf.ragged.boolean_mask(x, mask)).values
+        found, expected = layer(x), layer(tf.ragged.boolean_mask(x, mask)).values
     np.testing.assert_array_equal(found._keras_mask, expected_mask)
     assert_close(found[found._keras_mask], expected)
     assert not found[~found._keras_mask].numpy().any()

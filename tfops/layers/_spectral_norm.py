@@ -254,7 +254,8 @@ class SpectralNorm(Normalising):
             )
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call_symbolically(args, kwargs)
+        # Fresh tensors: the wrapped layer's own belong to a graph that the model isn't part of.
+        return keras.tree.map_structure(symbolic, self._call_symbolically(args, kwargs))
 
     def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
         return self.layer.compute_output_shape(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfops.raw import _checks
@@ -36,6 +37,20 @@ class Steps:
         if self.padded:
             return as_padded(values, self._inputs)
         return self._inputs.with_flat_values(values)
+
+
+class _MaskReader(keras.Layer):
+    """Keras hands a tensor's mask to layers, and has no other public way to read it."""
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        return mask
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+
+def mask_of(x: Any) -> Any:
+    return _MaskReader(name="mask_reader", autocast=False)(x)
 
 
 def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops.layers._base import KernelLayer, Shape, register
-from tfops.layers._steps import Steps, same_steps
+from tfops.layers._steps import Steps, mask_of, same_steps
 from tfops.raw import _checks, _forest
 from tfops.raw._packing import as_rows
 from tfops.raw._tree_conv import check_options, convolve_edges
@@ -96,6 +96,8 @@ class TreeConv(KernelLayer):
         self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
         nodes, links = inputs
         self._features(nodes.shape, self.kernel.shape[0])
+        if mask is not None and keras.tree.flatten(mask)[0] is None:
+            mask = mask_of(nodes)  # a Functional model may replay the symbolic `[None, None]`
         node_mask = self._node_mask(inputs, mask)
         steps = Steps(_checks.floats("nodes", nodes), node_mask)
         kernel = _checks.weights("kernel", self.kernel, nodes.dtype)

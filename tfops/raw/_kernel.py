@@ -50,9 +50,8 @@ def kernel(body: Callable[P, R]) -> Callable[P, R]:
 
     @functools.cache
     def compiled(signature: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]) -> Any:
-        def bound(*tensors: Any) -> R:
-            return body(*tensors, **dict(constants))
-
+        # Not a closure: TensorFlow would count all kernels' traces as one function's, and warn.
+        bound: Any = functools.partial(body, **dict(constants))
         bound.__name__ = f"tfops_{body.__name__.lstrip('_')}"
         return tf.function(bound, input_signature=signature, jit_compile=True, autograph=False)
 
