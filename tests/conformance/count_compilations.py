@@ -1,7 +1,6 @@
 """`count_compilations.py DIRECTORY train|serve`: run the kernels over a doubling of the length.
 
-XLA dumps what it compiles into the directory. Op determinism is on, which only a fresh process can
-set, and each step must repeat exactly.
+XLA dumps what it compiles there. It reads its flags once, so this needs a fresh process.
 """
 
 import os
@@ -17,7 +16,6 @@ import tensorflow as tf
 import tfops
 from tfops import layers
 
-tf.config.experimental.enable_op_determinism()
 x, parents = keras.Input((None, 64), ragged=True), keras.Input((None,), dtype="int32", ragged=True)
 y = layers.SequenceConv(64, 3)(layers.ShuffleChannel(2)(x))
 y = layers.TreeConv(4)([y, parents])
@@ -53,5 +51,4 @@ for total in range(513, 1024, 3):
     if sys.argv[2] == "serve":
         loaded.serve([batch, links])
     else:
-        for first, second in zip(step(batch, links), step(batch, links), strict=True):
-            np.testing.assert_array_equal(first, second)
+        step(batch, links)

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.config import disable_op_determinism
 
 import tfops
 from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, SAMPLES
@@ -201,6 +202,19 @@ def test_repeats_exactly_from_several_threads(call):
             pool.map(lambda run: run[0](*leaves), runs), runs, strict=True
         ):
             assert_all_close(found, wanted, 0)
+
+
+@each_kernel
+def test_with_op_determinism(call):
+    leaves = call.leaves("float32")
+    expected = step(call)(*leaves)
+    tf.config.experimental.enable_op_determinism()
+    try:
+        first, second = step(call)(*leaves), step(call)(*leaves)
+    finally:
+        disable_op_determinism()
+    assert_all_close(first, second, 0)
+    assert_all_close(first, expected, 1e-6)
 
 
 @each_kernel
