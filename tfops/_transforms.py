@@ -115,7 +115,7 @@ def _copy(model: keras.Model, fold: bool) -> keras.Model:
 
 def _custom_objects(layer: keras.Layer) -> dict[str, Any]:
     """The classes and activations in `layer`, which may not be registered."""
-    found = [x for _, y in walk(layer) for x in (type(y), getattr(y, "activation", None))]
+    found: Any = [x for _, y in walk(layer) for x in (type(y), getattr(y, "activation", None))]
     return {x.__name__: x for x in found if hasattr(x, "__name__")}
 
 
