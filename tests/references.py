@@ -3,14 +3,28 @@
 import numpy as np
 
 
-def spectral_norm(weight, u, v, dim=0, power_iters=1, eps=1e-12):
-    matrix = np.moveaxis(weight, dim, 0).reshape(weight.shape[dim], -1)
+def as_matrix(weight, dim):
+    axes = np.atleast_1d(dim)
+    moved = np.moveaxis(weight, axes, range(len(axes)))
+    return moved.reshape(np.prod(moved.shape[: len(axes)]), -1)
+
+
+def spectral_norm(weight, u, v, dim=0, **options):
+    return _normalised(weight, as_matrix(weight, dim), u, v, **options)
+
+
+def operator_norm(weight, u, v, operator, **options):
+    columns = [operator(weight, x.reshape(v.shape)).ravel() for x in np.eye(v.size)]
+    return _normalised(weight, np.stack(columns, 1), u, v, **options)
+
+
+def _normalised(weight, matrix, u, v, power_iters=1, eps=1e-12, max_norm=None):
     u, v = np.ravel(u), np.ravel(v)
     for _ in range(power_iters):
         v = matrix.T @ u / (np.linalg.norm(matrix.T @ u) + eps)
         u = matrix @ v / (np.linalg.norm(matrix @ v) + eps)
     sigma = u @ matrix @ v
-    return weight / sigma, u, v, sigma
+    return weight * (1 / sigma if max_norm is None else min(1, max_norm / sigma)), u, v, sigma
 
 
 def shuffle_channel(x, group=1, data_format="channels_first"):
@@ -20,8 +34,16 @@ def shuffle_channel(x, group=1, data_format="channels_first"):
 
 
 def sequence_conv(
-    x, filter, padding_data=None, context_length=3, context_start=0, context_stride=1, dilation=1
+    x,
+    filter,
+    padding_data=None,
+    context_length=3,
+    context_start=0,
+    context_stride=1,
+    dilation=1,
+    padding=None,
 ):
+    span = (context_length - 1) * dilation + 1
     up = max(0, -context_start)
 
     def read(row, j):
@@ -32,12 +54,14 @@ def sequence_conv(
         return padding_data[up + j if j < 0 else up + j - len(row)]
 
     def convolve(row):
+        firsts = np.arange(0, len(row), context_stride) + context_start
+        if padding == "valid":
+            firsts = firsts[firsts + span <= len(row)]
+        elif padding == "same" and len(row):
+            firsts -= max(firsts[-1] + span - len(row), 0) // 2
         outputs = [
-            np.concatenate(
-                [read(row, t + context_start + k * dilation) for k in range(context_length)]
-            )
-            @ filter
-            for t in range(0, len(row), context_stride)
+            np.concatenate([read(row, t + k * dilation) for k in range(context_length)]) @ filter
+            for t in firsts
         ]
         return np.reshape(outputs, (len(outputs), filter.shape[1]))
 
@@ -87,7 +111,10 @@ def tree_conv(nodes_vector, edge_set, filter, **options):
     return np.array(results)
 
 
-def ragged_tree_conv(nodes, parents, filter, **options):
+def ragged_tree_conv(nodes, parents, filter, edge_set=None, **options):
+    if edge_set is not None:
+        pairs = zip(nodes, edge_set, strict=True)
+        return [tree_conv([row], [edges], filter, **options)[0] for row, edges in pairs]
     return [
         _one_tree(row, [np.flatnonzero(up == i) for i in range(len(row))], filter, **options)
         for row, up in zip(nodes, parents, strict=True)

@@ -24,7 +24,10 @@ from tfops.layers import (
     TreeConv,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Statistics for quantized inputs")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Statistics for quantized inputs"),
+]
 
 IMAGES, SEQUENCES = tf.constant(normal(2, 3, 3, 6)), rows([3, 0, 4], 4)
 IDS = tf.constant([[1, 2, 3, 0], [0, 0, 0, 0], [0, 4, 1, 2]])

@@ -13,6 +13,8 @@ from examples import distributed
 from tests.helpers import assert_close, normal, run_python
 from tfops.layers import SequenceConv, SequencePool, SpectralNorm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def on_one_device():

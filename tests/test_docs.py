@@ -39,6 +39,7 @@ def test_docstring(name):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_page_examples(page):
     exec(compile("\n".join(examples(page)), page.name, "exec"), {})
 
@@ -51,6 +52,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize("path", run.NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_notebook(path, monkeypatch):
     def outputs(notebook):
         return [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -29,6 +29,7 @@ def signature(path):
     return lambda **inputs: loaded.signatures["serving_default"](**inputs)
 
 
+@pytest.mark.slow
 def test_mixed_inputs_lookups_and_subclassed_models(tmp_path):
     inputs = {
         "text": keras.Input((), dtype="string", name="text"),
@@ -74,6 +75,7 @@ def test_input_signature(tmp_path):
     assert_close(signature(tmp_path)(**inputs)["output_0"], expected)
 
 
+@pytest.mark.slow
 def test_a_reloaded_model_fine_tunes_with_the_right_gradients(tmp_path):
     x, parents = (
         keras.Input((None, 64), ragged=True),

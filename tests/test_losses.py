@@ -78,6 +78,7 @@ def test_rows_must_match(arguments, message):
 
 
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.slow
 def test_a_tagger_trains_saves_and_resumes(padded, tmp_path):
     lengths = np.arange(40) % 7
     ids = tf.RaggedTensor.from_row_lengths(1 + (normal(lengths.sum()) * 9).astype(int) % 4, lengths)

@@ -65,6 +65,7 @@ def test_remove_keeps_layers_shared():
     assert_close(plain(X)["scores"], wrapped(X)["scores"])
 
 
+@pytest.mark.slow
 def test_remove_keeps_the_outputs_and_loads_without_tfops(tmp_path):
     wrapped = add_spectral_norm(nested_model(across=False))  # Keras can't reload the other kind
     wrapped.compile(keras.optimizers.Adam(0.01), "mse")

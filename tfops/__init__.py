@@ -1,10 +1,10 @@
 """Spectral norm, channel shuffle, and ragged and tree convolutions for TensorFlow and Keras 3."""
 
 from tfops import layers, raw, trees
+from tfops._core.xla import without_xla
 from tfops._export import export_saved_model
 from tfops._losses import PerStepLoss, PerStepMetric
 from tfops._transforms import add_spectral_norm, remove_spectral_norm
-from tfops.raw._kernel import without_xla
 
 __all__ = [
     "PerStepLoss",

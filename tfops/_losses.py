@@ -5,9 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops.layers._base import check_backend, register
-from tfops.layers._steps import Steps, mask_of, same_steps
-from tfops.raw import _checks
+from tfops._core import checks
+from tfops._keras.base import check_backend, register
+from tfops._keras.quirks.masks import mask_of
+from tfops._keras.steps import Steps, same_steps
 
 
 @register
@@ -132,11 +133,11 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
         return steps.select(same_steps("sample_weight", weights, y_pred, "`y_pred`")).flat_values
     count, rows = tf.size(weights), steps.rows.nrows(tf.int32)
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"
-    weights = _checks.require(weights, tf.equal(count, rows), message, count, rows)
+    weights = checks.require(weights, tf.equal(count, rows), message, count, rows)
     for row_ids in steps.rows.nested_value_rowids():
         weights = tf.gather(weights, row_ids)
     return weights
 
 
 def _tensor(name: str, x: Any) -> Any:
-    return x if isinstance(x, tf.RaggedTensor) else _checks.dense(name, x)
+    return x if isinstance(x, tf.RaggedTensor) else checks.dense(name, x)

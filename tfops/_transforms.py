@@ -1,15 +1,13 @@
 """Copying a model with spectral normalisation added or folded away."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from tfops._keras.quirks.copying import copy_state, is_graph, rebuild
+from tfops._keras.quirks.sublayers import walk
+from tfops._keras.spectral.targets import find_targets
 from tfops.layers import SpectralNorm
-from tfops.layers._kernels import find_kernels
-from tfops.layers._sublayers import own_weights, walk
-
-Convert = Callable[[keras.Layer], keras.Layer]
 
 
 def add_spectral_norm(model: keras.Model, **options: Any) -> keras.Model:
@@ -36,16 +34,16 @@ def add_spectral_norm(model: keras.Model, **options: Any) -> keras.Model:
     unused = set(names or ())
 
     def wrap(layer: keras.Layer) -> keras.Layer:
-        kernels = find_kernels(layer, names)
-        if not kernels:
+        targets = find_targets(layer, names)
+        if not targets:
             return layer
-        own = [name for name in names or () if any(k.answers_to(name) for k in kernels)]
+        own = [name for name in names or () if any(x.answers_to(name) for x in targets)]
         unused.difference_update(own)
         settings = {**options, "weight_names": own or None, "trainable": layer.trainable}
         return SpectralNorm(layer, name=layer.name, **settings)
 
     # Copy first, so that each wrapper warms up on the real weights.
-    result = _rebuild(_copy(model, fold=False), wrap, {})
+    result = rebuild(_copy(model, fold=False), wrap, {})
     if unused:
         raise ValueError(
             "`weight_names` must name weights of the model, of rank 2 or more. "
@@ -76,7 +74,7 @@ def remove_spectral_norm(model: keras.Model) -> keras.Model:
 
 def _copy(model: keras.Model, fold: bool) -> keras.Model:
     """A copy with equal weights. With `fold`, plain layers stand in for the wrappers."""
-    if not _is_graph(model):
+    if not is_graph(model):
         raise ValueError(
             "`model` must be a built Functional or Sequential model; in a subclassed one, wrap the "
             f"layers yourself. Received: {model!r}"
@@ -107,7 +105,7 @@ def _copy(model: keras.Model, fold: bool) -> keras.Model:
         pairs.append((layer, copy))
         return copy
 
-    result = _rebuild(model, clone, {})
+    result = rebuild(model, clone, {})
     for layer, copy in pairs:
         _transfer(layer, copy, fold)
     return result
@@ -125,20 +123,7 @@ def _transfer(source: keras.Layer, target: keras.Layer, fold: bool) -> None:
     folded = {id(variable): x for wrapper in wrappers for variable, x in wrapper._assignments()}
     kept = [layer for layer in layers if layer not in wrappers]
     for layer, (_, copy) in zip(kept, walk(target), strict=True):
-        # By name, since freezing a weight, as LoRA does, can change the order.
-        old, new = (sorted(own_weights(x), key=_stem) for x in (layer, copy))
-        for weight, copied in zip(old, new, strict=True):
-            copied.assign(folded.get(id(weight), weight))
-            copied.trainable = weight.trainable
-        if isinstance(copy, keras.layers.Normalization):
-            copy.finalize_state()  # it computes with copies of its weights
-        if hasattr(layer, "set_vocabulary") and layer.vocabulary_size() != copy.vocabulary_size():
-            copy.set_vocabulary(layer.get_vocabulary())
-
-
-def _stem(weight: keras.Variable) -> str:
-    """The name without the counter that Keras gives unnamed weights."""
-    return weight.name.rstrip("0123456789").rstrip("_")
+        copy_state(layer, copy, folded)
 
 
 def _unwrapped(config: Any) -> Any:
@@ -151,32 +136,3 @@ def _unwrapped(config: Any) -> Any:
         inner["config"]["name"] = config["config"]["name"]
         return {**inner, **{key: config[key] for key in ("name", "inbound_nodes") if key in config}}
     return type(config)(map(_unwrapped, config)) if type(config) in (list, tuple) else config
-
-
-def _is_graph(layer: Any) -> bool:
-    if isinstance(layer, keras.Sequential):
-        return layer.built and hasattr(layer, "inputs")
-    return isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
-
-
-def _rebuild(model: keras.Model, convert: Convert, done: dict[int, Any]) -> keras.Model:
-    """The graph of `model`, and of the models in it, over converted layers."""
-
-    def visit(layer: Any) -> Any:
-        if not isinstance(layer, keras.Layer):  # an op such as `x + y`
-            return type(layer).from_config(layer.get_config())
-        if id(layer) not in done:
-            done[id(layer)] = _rebuild(layer, convert, done) if _is_graph(layer) else convert(layer)
-        return done[id(layer)]
-
-    def new_input(x: keras.KerasTensor) -> keras.KerasTensor:  # `clone_model` forgets `ragged`
-        options = {"dtype": x.dtype, "sparse": x.sparse, "ragged": x.ragged, "name": x.name}
-        return keras.Input(batch_shape=x.shape, **options)
-
-    if isinstance(model, keras.Sequential):
-        layers = [new_input(model.inputs[0]), *map(visit, model.layers)]
-        return keras.Sequential(layers, name=model.name, trainable=model.trainable)
-    # A bare model of the same graph, so that `clone_model` has nothing to compile.
-    graph = keras.Model(model.input, model.output, name=model.name)
-    inputs = keras.tree.map_structure(new_input, model.input)
-    return keras.models.clone_model(graph, input_tensors=inputs, clone_function=visit)

@@ -95,7 +95,8 @@ SAMPLES = [
     ),
 ]
 
-# (the call, what its error must say)
+InvalidArgument = tf.errors.InvalidArgumentError
+# (the call, what its error must say, its type unless that is ValueError)
 BAD_LAYERS = [
     (lambda: layers.ShuffleChannel(0), r"`groups`.*groups=0"),
     (lambda: layers.ShuffleChannel(2, data_format="NCHW"), r"`data_format`.*NCHW"),
@@ -104,7 +105,7 @@ BAD_LAYERS = [
         r"`groups` must divide.*`data_format`",
     ),
     (lambda: layers.SequenceConv(0, 3), r"`filters`.*filters=0"),
-    (lambda: layers.SequenceConv(2, (3, 3)), r"`kernel_size`.*\(3, 3\)"),
+    (lambda: layers.SequenceConv(2, (3, 3)), r"`kernel_size`.*\(3, 3\)", TypeError),
     (lambda: layers.SequenceConv(2, 10**6), r"`kernel_size`.*4096"),
     (lambda: layers.SequenceConv(2, 3, strides=0), r"`strides`"),
     (lambda: layers.SequenceConv(2, 3, dilation_rate=-1), r"`dilation_rate`"),
@@ -120,11 +121,16 @@ BAD_LAYERS = [
     (lambda: layers.SequenceConv(2, 3)(tf.ragged.constant([[[1.0]], []])), r"ragged_rank=1"),
     (lambda: layers.SequenceConv(2, 3)(_padded(2, 3)), r"\[rows, steps, features\]"),
     (lambda: layers.SequenceConv(2, 3)(_padded(2, 3, 3, 2)), r"nested rows must be ragged"),
-    (lambda: layers.SequenceConv(2, 3)(tf.ones([1, 2, 3], "int32")), r"must be float16.*int32"),
+    (
+        lambda: layers.SequenceConv(2, 3)(tf.ones([1, 2, 3], "int32")),
+        r"must be float16.*int32",
+        TypeError,
+    ),
     (lambda: layers.SequenceConv(2, 3)([[[1.0]]]), r"Only input tensors"),
     (
         lambda: layers.SequenceConv(2, 3)(_padded(2, 3, 1), mask=tf.ones([3, 2], "bool")),
         r"`mask`.*\[3 2\]",
+        InvalidArgument,
     ),
     (lambda: SAMPLES[1].model().layers[1](rows([2], 5)), r"the 4 features.*None, 5\)"),
     (lambda: layers.SequencePool("mean"), r"`pool_type`.*mean"),
@@ -134,13 +140,21 @@ BAD_LAYERS = [
     (lambda: layers.TreeConv(2, max_depth=1), r"`max_depth`"),
     (lambda: layers.TreeConv(2)(RAGGED), r"called on \[nodes, parents\]"),
     (lambda: layers.TreeConv(2)([PARENTS, RAGGED]), r"called on \[nodes, parents\]"),
-    (lambda: layers.TreeConv(2)([RAGGED, tf.cast(PARENTS, "float32")]), r"dtype='int32'"),
-    (lambda: layers.TreeConv(2)([rows([3, 2, 4], 4), EDGES]), r"tree 1 has 2 nodes and 0 edges"),
+    (
+        lambda: layers.TreeConv(2)([RAGGED, tf.cast(PARENTS, "float32")]),
+        r"dtype='int32'",
+        TypeError,
+    ),
+    (
+        lambda: layers.TreeConv(2)([rows([3, 2, 4], 4), EDGES]),
+        r"tree 1 has 2 nodes and 0 edges",
+        InvalidArgument,
+    ),
     (lambda: layers.RaggedReshape((3,))(RAGGED), r"`target_shape` must keep.*\[3\]"),
     (lambda: layers.RaggedReshape((-1, -1)), r"`target_shape`.*at most one -1"),
     (lambda: layers.PerStep(keras.layers.Embedding(2, 2, mask_zero=True)), r"not make a mask"),
-    (lambda: layers.PerStep("dense"), r"`layer` must be a Keras layer"),
-    (lambda: layers.SpectralNorm(keras.layers.Dense), r"`layer` must be a Keras layer"),
+    (lambda: layers.PerStep("dense"), r"`layer` must be a Keras layer", TypeError),
+    (lambda: layers.SpectralNorm(keras.layers.Dense), r"`layer` must be a Keras layer", TypeError),
     (lambda: layers.SpectralNorm(keras.layers.Dense(2), 0), r"`power_iterations`"),
     (lambda: layers.SpectralNorm(keras.layers.Dense(2), max_norm=0), r"`max_norm`.*above 0"),
     (

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tests import helpers, references
 from tfops import raw
-from tfops.raw import _winograd
+from tfops._ops.conv import winograd
 
 normal = functools.partial(helpers.normal, dtype="float64")
 
@@ -43,7 +43,8 @@ class Call:
     options: dict = dataclasses.field(default_factory=dict)
     constants: tuple = ()  # float arguments that take no gradient
     tiled: bool = False  # force Winograd's kernel, which small float64 inputs never get
-    message: str = ""  # for a bad call
+    message: str = ""  # for a bad call, as is its `error`
+    error: type = ValueError
 
     def __str__(self):
         return f"{self.op}-{self.label}"
@@ -76,7 +77,7 @@ class Call:
 
     def __call__(self, *leaves):
         make = functools.partial(tf.RaggedTensor.from_row_splits, validate=False)
-        forced = mock.patch.object(_winograd, "suits", return_value=True)
+        forced = mock.patch.object(winograd, "suits", return_value=True)
         with forced if self.tiled else contextlib.nullcontext():
             return self._apply(raw, leaves, make, tf)
 
@@ -99,7 +100,7 @@ class Call:
             for name, v in self.arguments.items()
         }
         result = getattr(module, self.op)(**arguments, **self.options)
-        if self.op != "spectral_norm":
+        if not self.op.endswith("_norm"):
             return result
         weight, _, _, sigma = result  # one output, through which both gradients flow
         return weight + (tf.cast(sigma, weight.dtype) if arrays is tf else sigma) / 4
@@ -114,9 +115,22 @@ def _parts(argument):
 def _spectral(label, shape, dim, **options):
     """Start from the singular vectors, where holding `u` and `v` constant is exact."""
     weight = normal(*shape)
-    left, _, right = np.linalg.svd(np.moveaxis(weight, dim, 0).reshape(shape[dim], -1))
+    left, _, right = np.linalg.svd(references.as_matrix(weight, dim))
     arguments = {"weight": weight, "u": left[:, :1], "v": right[0]}
     return Call("spectral_norm", label, arguments, {"dim": dim, **options}, constants=("u", "v"))
+
+
+def _outer(weight, x):
+    """A linear map from `[n]` to `[n, 2]`, for tensors and for arrays."""
+    return weight * x[:, None] + weight[::-1] * x[::-1][:, None] / 2
+
+
+def _operator():
+    weight = normal(3, 2)
+    left, _, right = np.linalg.svd(np.stack([_outer(weight, x).ravel() for x in np.eye(3)], 1))
+    arguments = {"weight": weight, "u": left[:, 0].reshape(3, 2), "v": right[0]}
+    options = {"operator": _outer, "power_iters": 0}
+    return Call("operator_norm", "outer", arguments, options, constants=("u", "v"))
 
 
 def _conv(label, size, pad_rows=0, filters=3, tiled=False, **options):
@@ -132,12 +146,15 @@ PADDED = {"nodes_vector": normal(3, 6, 2), "edge_set": EDGES, "filter": normal(2
 # A parent after its child, an empty row, and a forest.
 PARENTS = id_rows([2, 2, -1, 2, 0, 4], [], [-1, -1, 1])
 RAGGED = {"nodes": rows([6, 0, 3], 2), "parents": PARENTS, "filter": normal(2, 3, 2)}
+BY_EDGES = {"nodes": rows([5, 1, 2], 2), "edge_set": EDGES, "filter": normal(2, 3, 2)}
 SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
 
 SAMPLES = [
     _spectral("first", (3, 2, 2), 0, power_iters=0),
     _spectral("middle", (2, 3, 2), 1, power_iters=0),
     _spectral("last", (2, 2, 3), -1, power_iters=0),
+    _spectral("axes", (2, 3, 2), (0, 2), power_iters=0, max_norm=0.5),
+    _operator(),
     Call("shuffle_channel", "first", {"x": normal(2, 6, 2)}, {"group": 2}),
     Call(
         "shuffle_channel",
@@ -148,6 +165,8 @@ SAMPLES = [
     _conv("centred", 3, context_start=-1),
     _conv("past", 2, pad_rows=3, filters=1, context_start=-3),
     _conv("strided", 3, pad_rows=4, context_start=-1, context_stride=2, dilation=2),
+    _conv("valid", 3, padding="valid"),
+    _conv("same", 3, padding="same", context_stride=2),
     _conv("tiled", 3, tiled=True, context_start=0),
     *(
         Call("sequence_pool", kind, SEQUENCES, {"pool_type": kind, "pad_value": -2.0})
@@ -155,18 +174,19 @@ SAMPLES = [
     ),
     Call("tree_conv", "paddle", PADDED, {"max_depth": 3}),
     Call("ragged_tree_conv", "paper", RAGGED, {"max_depth": 3, "coefficients": "paper"}),
+    Call("ragged_tree_conv", "edges", BY_EDGES, {"parents": None}),
     Call("reshape", "rows", {"x": rows([2, 0, 1], 6)}, {"shape": [0, -1, 2]}),
     Call("reshape", "dense", {"x": rows([2, 0, 1], 6)}, {"shape": [-1, 2]}),
 ]
 
 
-def bad(sample, label, message, **changes):
+def bad(sample, label, message, error=ValueError, **changes):
     """`sample` with some arguments or options changed."""
     sample = next(call for call in SAMPLES if str(call) == sample)
     is_array = {k: isinstance(v, np.ndarray | Rows) for k, v in changes.items()}
     arguments = {**sample.arguments, **{k: v for k, v in changes.items() if is_array[k]}}
     options = {**sample.options, **{k: v for k, v in changes.items() if not is_array[k]}}
-    return Call(sample.op, label, arguments, options, message=message)
+    return Call(sample.op, label, arguments, options, message=message, error=error)
 
 
 def _edges(*edges):
@@ -189,30 +209,53 @@ POOL, TREE, FOREST = "sequence_pool-max", "tree_conv-paddle", "ragged_tree_conv-
 BAD_ARGUMENTS = [
     bad(SPECTRAL, "rank", r"`weight` must have rank 2.*\(3,\)", weight=normal(3)),
     bad(SPECTRAL, "empty", r"`weight`.*not be empty", weight=normal(3, 0)),
-    bad(SPECTRAL, "dtype", r"`weight` must be float16.*int64", weight=np.ones((3, 4), "int64")),
+    bad(
+        SPECTRAL,
+        "dtype",
+        r"`weight` must be float16.*int64",
+        TypeError,
+        weight=np.ones((3, 4), "int64"),
+    ),
     bad(SPECTRAL, "u", r"`u` must have shape.*3.*\(4,\)", u=normal(4)),
     bad(SPECTRAL, "v", r"`v` must have shape.*4.*\(2, 2\)", v=normal(2, 2)),
     bad(SPECTRAL, "dim", r"`dim`.*-3 to 2.*dim=3", dim=3),
     bad(SPECTRAL, "iters", r"`power_iters`.*=-1", power_iters=-1),
     bad(SPECTRAL, "many", r"`power_iters`.*to 100000", power_iters=10**9),
     bad(SPECTRAL, "eps", r"`eps`.*0 or more.*-1", eps=-1.0),
+    bad(SPECTRAL, "same-axis", r"`dim` must name distinct.*\(0, -3\)", dim=(0, -3)),
+    bad(SPECTRAL, "limit", r"`max_norm`.*above 0", max_norm=0),
+    bad(SPECTRAL, "adaptive", r"`power_iters`.*from 1.*=0", adaptive=True),
+    bad("operator_norm-outer", "u", r"`u` must have the shape.*\(3, 2\).*\(6,\)", u=normal(6)),
+    bad(
+        "operator_norm-outer", "call", r"`operator` must be a function", TypeError, operator="conv"
+    ),
+    bad(CONV, "placed-twice", r"`context_start` must keep.*-1.*'valid'", padding="valid"),
+    bad("sequence_conv-valid", "full", r"`padding` must be one of.*'full'", padding="full"),
+    bad(FOREST, "both", r"`parents` must be None.*both", edge_set=EDGES),
     bad(SHUFFLE, "divide", r"`group` must divide.*group=4 for 6 channels", group=4),
     bad(SHUFFLE, "layout", r"check `data_format`.*5 channels, on axis 1", x=normal(2, 5, 5, 6)),
     bad(SHUFFLE, "zero", r"`group`.*at least 1.*group=0", group=0),
-    bad(SHUFFLE, "float", r"`group` must be an integer.*2.0", group=2.0),
+    bad(SHUFFLE, "float", r"`group` must be an integer.*2.0", TypeError, group=2.0),
     bad(SHUFFLE, "rank", r"`x` must have rank 2", x=normal(6)),
     bad(SHUFFLE, "format", r"`data_format` must be one of.*NHWC", data_format="NHWC"),
-    bad(CONV, "dense", r"`x` must be a `tf.RaggedTensor`", x=normal(2, 3, 2)),
+    bad(CONV, "dense", r"`x` must be a `tf.RaggedTensor`", TypeError, x=normal(2, 3, 2)),
     bad(CONV, "no-features", r"`x` must have shape.*ragged_rank=1", x=rows([2, 1])),
     bad(CONV, "two-features", r"`x` must have one axis", x=rows([2, 1], 3, 2)),
     bad(
         CONV,
         "ints",
         r"`x` must be float16.*int64",
+        TypeError,
         x=Rows(np.ones((3, 2), "int64"), np.array([0, 3])),
     ),
     bad(CONV, "filter", r"`filter`.*\[3 \* 2, filters\].*\(5, 3\)", filter=normal(5, 3)),
-    bad(CONV, "filter-dtype", r"`filter`.*float64.*float32", filter=normal(6, 3, dtype="float32")),
+    bad(
+        CONV,
+        "filter-dtype",
+        r"`filter`.*float64.*float32",
+        TypeError,
+        filter=normal(6, 3, dtype="float32"),
+    ),
     bad(CONV, "padding", r"`padding_data`.*\[1 \+ 1, 2\].*\(3, 2\)", padding_data=normal(3, 2)),
     bad(
         CONV,
@@ -230,19 +273,35 @@ BAD_ARGUMENTS = [
     bad(CONV, "dilation", r"`dilation`.*=0", dilation=0),
     bad(CONV, "reach", r"`dilation`.*=1000000000", dilation=10**9),
     bad(POOL, "type", r"`pool_type` must be one of.*'mean'", pool_type="mean"),
-    bad(POOL, "pad", r"`pad_value` must be a number", pad_value="zero"),
-    bad(POOL, "dense", r"`x` must be a `tf.RaggedTensor`", x=normal(2, 3, 2)),
+    bad(POOL, "pad", r"`pad_value` must be a number", TypeError, pad_value="zero"),
+    bad(POOL, "dense", r"`x` must be a `tf.RaggedTensor`", TypeError, x=normal(2, 3, 2)),
     bad(TREE, "nodes", r"`nodes_vector` must have shape.*\(6, 2\)", nodes_vector=normal(6, 2)),
     bad(TREE, "edges", r"`edge_set` must have shape.*\(3, 5, 1\)", edge_set=EDGES[:, :, :1]),
-    bad(TREE, "float-ids", r"`edge_set` must hold signed integers.*float64", edge_set=EDGES * 1.0),
-    bad(TREE, "unsigned", r"`edge_set` must hold signed.*uint32", edge_set=EDGES.astype("uint32")),
+    bad(
+        TREE,
+        "float-ids",
+        r"`edge_set` must hold signed integers.*float64",
+        TypeError,
+        edge_set=EDGES * 1.0,
+    ),
+    bad(
+        TREE,
+        "unsigned",
+        r"`edge_set` must hold signed.*uint32",
+        TypeError,
+        edge_set=EDGES.astype("uint32"),
+    ),
     bad(TREE, "filter", r"`filter`.*\[2, 3, ...\].*\(3, 2, 2, 2\)", filter=normal(3, 2, 2, 2)),
     bad(TREE, "filter-rank", r"`filter`.*output_size, num_filters", filter=normal(2, 3, 2)),
     bad(TREE, "shallow", r"`max_depth`.*2 to 64.*=1", max_depth=1),
     bad(TREE, "deep", r"`max_depth`.*2 to 64", max_depth=10**9),
     bad(TREE, "coefficients", r"`coefficients` must be one of.*'mou'", coefficients="mou"),
     bad(
-        FOREST, "dense", r"`parents` must be a `tf.RaggedTensor`", parents=np.zeros((3, 6), "int32")
+        FOREST,
+        "dense",
+        r"`parents` must be a `tf.RaggedTensor`",
+        TypeError,
+        parents=np.zeros((3, 6), "int32"),
     ),
     bad(
         FOREST, "nodes", r"`nodes` must have shape.*\(3, None, 1, 2\)", nodes=rows([6, 0, 3], 1, 2)
@@ -257,6 +316,7 @@ BAD_ARGUMENTS = [
         FOREST,
         "float-ids",
         r"`parents` must hold signed.*dtype='int32'",
+        TypeError,
         parents=id_rows([-1], dtype="float32"),
     ),
     bad("reshape-dense", "empty", r"`shape` must have at least one entry", shape=[]),
@@ -264,7 +324,7 @@ BAD_ARGUMENTS = [
     bad("reshape-dense", "negative", r"`shape\[0\]`.*at least -1", shape=[-2, 9]),
     bad("reshape-dense", "copy", r"A 0 in `shape` must have a dimension", shape=[3, 6, 0]),
     bad("reshape-dense", "step", r"`shape` must keep the number.*\[0, 4\]", shape=[0, 4]),
-    bad("reshape-dense", "int", r"`shape` must be a list", shape=18),
+    bad("reshape-dense", "int", r"`shape` must be a list", TypeError, shape=18),
 ]
 
 # With a malformed tree 2. Inside a caller's XLA function, these give NaN for that tree.

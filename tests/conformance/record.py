@@ -1,6 +1,7 @@
 """`python -m tests.conformance.record`: write the golden models and signatures that are missing.
 
-What is recorded already is a promise to users, so this never overwrites it.
+What is recorded already is a promise to users, so this never overwrites a model, and adds
+only new optional arguments to a signature.
 """
 
 import inspect
@@ -34,6 +35,29 @@ def signature(x):
     return str(inspect.Signature(bare))
 
 
+def parameters(text):
+    scope = {}
+    exec(f"def function{text}: pass", scope)
+    return list(inspect.signature(scope["function"]).parameters.values())
+
+
+def keeps_working(old, new):
+    """Whether `new` is the signature `old`, with at most some optional arguments added."""
+    old, new = parameters(old), parameters(new)
+    names = {p.name for p in old}
+    added = [p for p in new if p.name not in names]
+
+    def by_position(parameters):
+        return [p for p in parameters if p.kind < p.KEYWORD_ONLY]
+
+    return (
+        # By their text, since `==` would take a default of 1 for True.
+        [(str(p), p.kind) for p in new if p.name in names] == [(str(p), p.kind) for p in old]
+        and all(p.default is not p.empty for p in added)
+        and by_position(new)[: len(by_position(old))] == by_position(old)
+    )
+
+
 def results(sample, model):
     found = {"output": np.asarray(flat(model(sample.inputs())))}
     if sample.name == "tagger":
@@ -55,4 +79,5 @@ if __name__ == "__main__":
             np.savez(path.with_suffix(".npz"), x=flat(sample.x), **results(sample, model))
     recorded = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
     current = {name: signature(x) for name, x in public().items()}
-    SIGNATURES.write_text(json.dumps(current | recorded, indent=2, sort_keys=True) + "\n")
+    kept = {name: old for name, old in recorded.items() if not keeps_working(old, current[name])}
+    SIGNATURES.write_text(json.dumps(recorded | current | kept, indent=2, sort_keys=True) + "\n")

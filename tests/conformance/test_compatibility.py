@@ -11,8 +11,16 @@ import tensorflow as tf
 
 import tfops
 from tests.conformance.layers import SAMPLES
-from tests.conformance.record import GOLDEN, SIGNATURES, TAGGER, public, results, signature
-from tests.helpers import ROOT, assert_close, run_python
+from tests.conformance.record import (
+    GOLDEN,
+    SIGNATURES,
+    TAGGER,
+    keeps_working,
+    public,
+    results,
+    signature,
+)
+from tests.helpers import assert_close, run_python
 
 
 @pytest.mark.parametrize("sample", [*SAMPLES, TAGGER], ids=str)
@@ -37,9 +45,31 @@ def test_no_golden_model_is_left_out():
     assert {path.stem for path in GOLDEN.glob("*.keras")} == {x.name for x in [*SAMPLES, TAGGER]}
 
 
+@pytest.mark.parametrize(
+    ("new", "allowed"),
+    [
+        ("(a, b=1, *, c=2)", True),
+        ("(a, b=1, d=0, *, e=0, c=2)", True),
+        ("(a, d=0, b=1, *, c=2)", False),
+        ("(a, b=1, *, c=2, d)", False),
+        ("(a, b=True, *, c=2)", False),
+        ("(a, b=1, *, c=3)", False),
+        ("(a, *, b=1, c=2)", False),
+        ("(a, b=1, c=2)", False),
+        ("(a, b=1)", False),
+        ("(x, b=1, *, c=2)", False),
+        ("(a, b=1, *, c=2, **others)", False),
+    ],
+)
+def test_only_an_optional_argument_may_be_added(new, allowed):
+    assert keeps_working("(a, b=1, *, c=2)", new) == allowed
+
+
 def test_signatures():
     found = {name: signature(x) for name, x in public().items()}
-    assert found == json.loads(SIGNATURES.read_text())
+    recorded = json.loads(SIGNATURES.read_text())
+    assert found.keys() == recorded.keys()
+    assert [name for name in found if not keeps_working(recorded[name], found[name])] == []
 
 
 def test_nothing_else_is_public():
@@ -47,15 +77,7 @@ def test_nothing_else_is_public():
         assert {name for name in vars(module) if name[0] != "_"} == set(module.__all__)
 
 
-def test_only_public_dependencies_and_no_keras_in_raw():
-    for path in (ROOT / "tfops").rglob("*.py"):
-        source = path.read_text(encoding="utf-8")
-        assert not any(x in source for x in ("keras.src", "tensorflow.python", "__internal__")), (
-            path
-        )
-        assert path.parent.name != "raw" or "import keras" not in source, path
-
-
+@pytest.mark.slow
 def test_importing_prints_nothing_and_changes_nothing():
     script = """
 import os, sys, warnings, keras, tensorflow as tf

@@ -9,21 +9,29 @@ import tensorflow as tf
 
 from tests.helpers import normal, rows, run_python
 from tfops import raw
+from tfops._core.kernel import KERNELS
 
-FORWARD = {"shuffle", "tiled_conv", "link", "tree_conv", "conv", "pool"}
-BACKWARD = {"tiled_conv_gradient", "tree_conv_gradient", "conv_gradient", "pool_gradient"}
+ALL = {name.removeprefix("tfops_") for name in KERNELS}
+FORWARD = {name for name in ALL if not name.endswith("_gradient")}
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("train", FORWARD | BACKWARD), ("serve", FORWARD)])
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("train", ALL), ("serve", FORWARD - {"tiled_conv"})]
+)
+@pytest.mark.slow
 def test_at_most_8_shapes_for_each_doubling(mode, expected, tmp_path):
     run_python(Path(__file__).with_name("count_compilations.py"), tmp_path, mode)
     counts = collections.defaultdict(collections.Counter)
     for path in tmp_path.glob("*tfops_*before_optimizations.txt"):
         name, trace = re.search(r"tfops_([a-z_]+?)_(\d+)", path.name).groups()
         counts[name][trace] += 1
+    assert counts.keys() >= expected
     for name in expected:
-        traces = counts[name]  # the shuffle is its own gradient, with another group
-        assert len(traces) == (2 if (name, mode) == ("shuffle", "train") else 1), (name, traces)
+        traces = counts[name]
+        # The shuffle is its own gradient, with another group. An export has no tiles, and building
+        # the model before it normalises too.
+        twice = (name, mode) in (("shuffle", "train"), ("conv", "serve"), ("normalise", "serve"))
+        assert len(traces) == (2 if twice else 1), (name, traces)
         assert max(traces.values()) <= 8, (name, traces)
 
 

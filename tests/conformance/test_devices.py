@@ -1,14 +1,18 @@
 """What can be shown about GPUs without one, and the values on a GPU where there is one."""
 
 import types
+from unittest import mock
 
+import keras
 import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+import tfops
 from tests.conformance import layers, ops
 from tests.conformance.test_ops import assert_all_close, reference_step, step
 from tests.helpers import flat, rows
+from tfops._ops.conv import winograd
 from tfops.layers import SequenceConv, SpectralNorm
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -56,6 +60,7 @@ def test_the_check_can_fail():
 @needs_registry
 @pytest.mark.parametrize("call", ops.SAMPLES, ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.slow
 def test_ops_stay_on_the_gpu(call, dtype):
     specs = call.specs(call.leaves(dtype))
     found, compiled = uncompiled_float_ops(
@@ -63,7 +68,9 @@ def test_ops_stay_on_the_gpu(call, dtype):
     )
     assert found
     assert [pair for pair in found if not has_gpu_kernel(*pair)] == []
-    assert compiled or call.op == "reshape" or str(call) == "shuffle_channel-first"
+    assert (
+        compiled or call.op in ("reshape", "operator_norm") or str(call) == "shuffle_channel-first"
+    )
 
 
 @needs_registry
@@ -101,6 +108,17 @@ def test_a_gpu_never_gets_tiles(monkeypatch):
     assert "tiled_conv" in kernels_of()
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda *_: ["a GPU"])
     assert "tiled_conv" not in kernels_of()
+
+
+def test_tiles_are_chosen_without_regard_to_xla_and_never_exported(monkeypatch, tmp_path):
+    monkeypatch.setattr(winograd, "convolve", mock.Mock(wraps=winograd.convolve))
+    x = keras.Input((None, 64), ragged=True)
+    model = keras.Model(x, SequenceConv(64, 3)(x))
+    tfops.export_saved_model(model, tmp_path)
+    assert not winograd.convolve.called
+    with tfops.without_xla():
+        model(rows([3], 64))
+    assert winograd.convolve.called == (not tf.config.get_visible_devices("GPU"))
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="no GPU")

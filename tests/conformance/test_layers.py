@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from unittest import mock
 
 import keras
 import numpy as np
@@ -29,6 +30,7 @@ def test_config(sample):
 
 @each_sample
 @pytest.mark.parametrize("way", ["keras", "weights", "pickle", "clone"])
+@pytest.mark.slow
 def test_round_trip(sample, way, tmp_path):
     model = sample.model()
     if way == "keras":
@@ -37,6 +39,7 @@ def test_round_trip(sample, way, tmp_path):
     elif way == "weights":
         model.save_weights(tmp_path / "model.weights.h5")
         copy = sample.model()
+        copy.set_weights([weight + 1 for weight in model.get_weights()])
         copy.load_weights(tmp_path / "model.weights.h5")
     elif way == "pickle":
         copy = pickle.loads(pickle.dumps(model))
@@ -52,6 +55,7 @@ def test_round_trip(sample, way, tmp_path):
 @pytest.mark.parametrize(
     "policy", ["float32", "float64", "float16", "mixed_float16", "mixed_bfloat16"], indirect=True
 )
+@pytest.mark.slow
 def test_symbolic_output_and_values_under_each_policy(sample, policy):
     model = sample.model()
     output = model(sample.inputs())
@@ -91,6 +95,7 @@ class Subclassed(keras.Model):
 
 @each_sample
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"], indirect=True)
+@pytest.mark.slow
 def test_fit_step(sample, policy):
     model = Subclassed(sample.make())
     model.compile(keras.optimizers.SGD(1e-3), "mae", auto_scale_loss=False)
@@ -103,6 +108,7 @@ def test_fit_step(sample, policy):
         assert not np.array_equal(weight.numpy(), old), weight.path
 
 
+@pytest.mark.slow
 def test_saved_models_run_in_a_fresh_process(tmp_path):
     jobs, expected = [], []
     for sample in SAMPLES:
@@ -124,12 +130,27 @@ def test_empty_batch(sample):
     assert flat(model(empty)).shape[0] == 0
 
 
-@pytest.mark.parametrize(
-    ("call", "message"), BAD_LAYERS, ids=[message for _, message in BAD_LAYERS]
-)
-def test_bad_use(call, message):
-    with pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError), match=message):
+@pytest.mark.parametrize("case", BAD_LAYERS, ids=lambda case: case[1])
+def test_bad_use(case):
+    call, message, error = (*case, ValueError)[:3]
+    with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.name != "per_step"], ids=str)
+def test_the_maths_is_one_call_into_raw(sample, monkeypatch):
+    model, calls = sample.model(), {}
+    for name in tfops.raw.__all__:
+        calls[name] = mock.Mock(wraps=getattr(tfops.raw, name))
+        monkeypatch.setattr(tfops.raw, name, calls[name])
+    if sample.name == "spectral_operator":  # it was traced when it was built
+        sample.model()
+        assert [name for name, call in calls.items() if call.called] == ["operator_norm"]
+        return
+    model(sample.inputs())
+    # Two normalised weights, and a wrapper around one of our layers.
+    expected = 2 if sample.name in ("spectral_gru", "spectral_ragged") else 1
+    assert sum(call.call_count for call in calls.values()) == expected
 
 
 @each_sample

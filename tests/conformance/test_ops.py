@@ -13,8 +13,8 @@ from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, SAMPLES
 from tests.helpers import assert_close, differences, flat, normal
 
 each_sample = pytest.mark.parametrize("call", SAMPLES, ids=str)
-# One sample for each kernel, where more would only repeat the same plumbing.
-REPEATS = {"middle", "past", "average", "sqrt", "dense"}
+# One sample for each path through the kernels, where more would only repeat the same plumbing.
+REPEATS = {"middle", "axes", "valid", "average", "sqrt", "edges", "dense"}
 each_kernel = pytest.mark.parametrize(
     "call", [c for c in SAMPLES if c.label not in REPEATS], ids=str
 )
@@ -57,6 +57,11 @@ def assert_all_close(found, expected, tolerance=1e-7):
         assert_close(*pair, tolerance)
 
 
+def test_the_shorter_list_keeps_a_convolution_that_multiplies_first():
+    kept = [c.arguments for c in SAMPLES if c.op == "sequence_conv" and c.label not in REPEATS]
+    assert any(x["filter"].shape[1] < x["x"].values.shape[1] for x in kept)
+
+
 def test_every_op_has_samples_and_bad_calls():
     for table in (SAMPLES, BAD_ARGUMENTS):
         assert {call.op for call in table} == set(tfops.raw.__all__)
@@ -79,6 +84,7 @@ def test_first_order(call):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_second_order(call):
     leaves, sources = call.leaves(), call.sources()
     directions = {i: normal(*leaves[i].shape, seed=i + 1, dtype="float64") for i in sources}
@@ -100,6 +106,7 @@ def test_second_order(call):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_jacobian(call):
     leaves = call.leaves()
     sources = [leaves[i] for i in call.sources()]
@@ -110,6 +117,7 @@ def test_jacobian(call):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_tape_outside_vectorized_map(call):
     leaves = call.leaves()
     batch = tf.stack([leaves[0], leaves[0] * 0.5])
@@ -121,6 +129,7 @@ def test_tape_outside_vectorized_map(call):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_forward_mode(call):
     leaves = call.leaves()
     tangent = normal(*leaves[0].shape, seed=1, dtype="float64")
@@ -132,6 +141,7 @@ def test_forward_mode(call):
 
 @each_sample
 @pytest.mark.parametrize("mode", ["graph", "unknown", "xla", "without_xla", "graph_without_xla"])
+@pytest.mark.slow
 def test_modes_agree(call, mode):
     leaves = call.leaves()
     signature = call.specs(leaves) if mode in ("unknown", "graph_without_xla") else None
@@ -148,6 +158,7 @@ def test_modes_agree(call, mode):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 2e-2), ("bfloat16", 1.5e-1)]
 )
+@pytest.mark.slow
 def test_dtypes(call, dtype, tolerance):
     if call.tiled and dtype != "float32":
         pytest.skip("tiles are for float32 only")
@@ -190,6 +201,7 @@ def test_indexed_slices_from_upstream(call):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_repeats_exactly_from_several_threads(call):
     leaves = call.leaves("float32")
     expected = step(call)(*leaves)
@@ -227,11 +239,12 @@ def test_inside_dataset_map(call):
 @pytest.mark.parametrize("call", BAD_ARGUMENTS, ids=str)
 def test_bad_arguments(call):
     for function in (call, tf.function(call.__call__, autograph=False)):
-        with pytest.raises((TypeError, ValueError), match=call.message):
+        with pytest.raises(call.error, match=call.message):
             function(*call.raw_leaves())
 
 
 @pytest.mark.parametrize("call", BAD_VALUES, ids=str)
+@pytest.mark.slow
 def test_bad_values(call, tmp_path):
     leaves = call.raw_leaves()
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=call.message):
@@ -245,6 +258,7 @@ def test_bad_values(call, tmp_path):
 
 
 @pytest.mark.parametrize("call", BAD_TREES, ids=str)
+@pytest.mark.slow
 def test_bad_trees_give_nan_under_a_callers_xla(call):
     result = tf.function(call.__call__, jit_compile=True, autograph=False)(*call.raw_leaves())
     assert np.isfinite(flat(result[:2])).all()

@@ -59,6 +59,7 @@ def assert_rows_are_independent(function, x):
 @quick
 @edge_cases
 @given(lengths=lengths)
+@pytest.mark.slow
 def test_sequence_conv(size, start, stride, dilation, padded, lengths):
     x, filter = rows(lengths, 3), normal(size * 3, 2)
     padding = normal(max(0, -start) + max(0, start + (size - 1) * dilation), 3) if padded else None
@@ -80,6 +81,7 @@ def test_sequence_conv(size, start, stride, dilation, padded, lengths):
 @quick
 @edge_cases
 @given(lengths=lengths)
+@pytest.mark.slow
 def test_wide_sequence_conv(size, start, lengths):
     """Wide float32 takes Winograd's tiles, and float64 the direct product."""
     x, filter = rows(lengths, 64), normal(size * 64, 64) / np.float32(np.sqrt(size * 64))
@@ -100,6 +102,7 @@ def test_wide_sequence_conv(size, start, lengths):
 @quick
 @edge_cases
 @given(lengths=lengths)
+@pytest.mark.slow
 def test_sequence_pool(kind, lengths):
     x = rows(lengths, 2)
     expected = references.sequence_pool(as_list(x), kind, 3.0).reshape(len(lengths), 2)
@@ -111,6 +114,7 @@ def test_sequence_pool(kind, lengths):
 @quick
 @example(parents=[])
 @given(parents=forests())
+@pytest.mark.slow
 def test_ragged_tree_conv(depth, coefficients, parents):
     x, filter = (
         rows([len(row) for row in parents], 2, dtype="float64"),

@@ -45,6 +45,7 @@ def test_model(folder, name, suffix):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_saved_model(folder, name, tmp_path):
     shutil.unpack_archive(folder / f"{name}.saved_model.zip", tmp_path)
     loaded, inputs = tf.saved_model.load(tmp_path), MODELS[name][1]

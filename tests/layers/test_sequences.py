@@ -17,6 +17,7 @@ LENGTHS = [5, 0, 1, 12, 2, 7, 6]
 @pytest.mark.parametrize("padding", ["same", "valid", "causal"])
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize(("strides", "dilation"), [(1, 1), (2, 1), (3, 1), (1, 2), (1, 3)])
+@pytest.mark.slow
 def test_equals_conv1d_on_each_row(padding, size, strides, dilation):
     options = {
         "strides": strides,
@@ -75,6 +76,7 @@ def pooled(ids, *layers):
     ids=str,
 )
 @pytest.mark.parametrize("pool_type", ["max", "average", "last"])
+@pytest.mark.slow
 def test_padding_never_changes_the_pooled_vector(options, pool_type):
     ids = keras.Input((None,), dtype="int32")
     layers = [
@@ -113,6 +115,7 @@ def test_padded_output_mask_and_gradient(strides, expected_mask):
         )
 
 
+@pytest.mark.slow
 def test_nested_rows_train_with_fit():
     words = tf.ragged.constant([[[1, 2], [], [3]], [], [[4, 4, 1]]])
     model = keras.Sequential(
@@ -162,6 +165,7 @@ def test_per_step_passes_training_and_sees_only_real_steps():
     assert_close(layer.layer.moving_mean, np.mean(x.values, 0))
 
 
+@pytest.mark.slow
 def test_every_layer_trains_together_and_reloads(tmp_path):
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, 9, 48) * (np.arange(48) % 7 > 0)

@@ -98,6 +98,7 @@ def first_output(layer, arguments, **options):
 
 @pytest.mark.parametrize("policy", ["float64"], indirect=True)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_norm_gradient_and_stored_weight(kind, policy):
     make, arguments, axes = KINDS[kind]
     layer, plain = SpectralNorm(make()), make()
@@ -281,6 +282,7 @@ def test_quantised_layers_are_refused(when):
         lambda: L.RNN(SpectralNorm(L.GRUCell(4, dropout=0.5))),
     ],
 )
+@pytest.mark.slow
 def test_dropout_varies_from_call_to_call(make, graph):
     layer, x = make(), normal(4, 3, 8)
     layer(x)
@@ -416,6 +418,7 @@ def test_gradient_penalty(policy, graph):
     assert_close(found, differences(penalty, layer.layer.kernel.numpy()), 1e-7)
 
 
+@pytest.mark.slow
 def test_eager_graph_and_xla_training_agree():
     results = []
     for options in ({"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}):

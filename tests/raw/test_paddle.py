@@ -21,6 +21,7 @@ def test_all_cases_are_there():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_matches_paddle(name):
     arguments = dict(CASES[name])
     expected, upstream = arguments.pop("out"), arguments.pop("grad_out", None)

@@ -5,13 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops.layers._base import Shape, StepLayer, check_layer, is_ragged, register, split_shape
-from tfops.layers._steps import Steps
-from tfops.layers._sublayers import build_by_call
+from tfops._keras.base import StepLayer, register
+from tfops._keras.quirks.building import build_by_call
+from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.steps import Steps
+from tfops._keras.wrapper import Wrapper, check_layer
 
 
 @register
-class PerStep(StepLayer):
+class PerStep(Wrapper, StepLayer):
     """Apply a dense layer, such as Dense, Dropout or a whole model, to every real step.
 
     The layer sees the steps of all rows as one batch, so BatchNormalization takes its statistics
@@ -62,10 +64,3 @@ class PerStep(StepLayer):
         if not (tf.is_tensor(outputs) or isinstance(outputs, keras.KerasTensor)):
             raise ValueError(f"`layer` must return one tensor. Received: {outputs}")
         return outputs
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PerStep":
-        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 
 from tfops import raw
-from tfops.layers._base import Shape, StepLayer, is_ragged, register, split_shape
-from tfops.layers._steps import Steps
-from tfops.raw._reshape import check_shape, infer_sizes
+from tfops._keras.base import StepLayer, register
+from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.steps import Steps
+from tfops._ops.reshape import check_shape, infer_sizes
 
 
 @register

@@ -1,21 +1,22 @@
 """Convolution over ragged or masked sequences, as a layer."""
 
-import dataclasses
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfops.layers._base import KernelLayer, Shape, register
-from tfops.layers._steps import Steps
-from tfops.raw import _checks
-from tfops.raw._packing import Packing, as_padded
-from tfops.raw._sequence_conv import convolve
-from tfops.raw._window import check_start, check_window
+from tfops import raw
+from tfops._core import checks
+from tfops._core.packing import Packing, as_padded
+from tfops._keras.base import register
+from tfops._keras.filter_layer import FilterLayer
+from tfops._keras.shapes import Shape
+from tfops._keras.steps import Steps
+from tfops._ops.conv.window import PADDINGS, check_window, place_window
 
 
 @register
-class SequenceConv(KernelLayer):
+class SequenceConv(FilterLayer):
     """`Conv1D` applied to each row alone, with the same `[kernel_size, features, filters]` kernel.
 
     Args:
@@ -75,22 +76,16 @@ class SequenceConv(KernelLayer):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.filters = _checks.integer("filters", filters, 1)
-        self.padding = _checks.choice("padding", padding, ("same", "valid", "causal"))
+        self.filters = checks.integer("filters", filters, 1)
+        self.padding = checks.choice("padding", padding, PADDINGS)
         sizes = map(_single, (kernel_size, strides, dilation_rate))
         window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
-        if context_start is not None:
-            if padding != "same":
-                raise ValueError(
-                    "`context_start` places the window itself, so `padding` must keep its default. "
-                    f"Received: context_start={context_start!r}, padding={padding!r}"
-                )
-            window = check_start(window, context_start)
-        elif padding == "causal":
-            window = dataclasses.replace(window, start=1 - window.span)
-        else:
-            start = -((window.span - 1) // 2) if padding == "same" else 0
-            window = dataclasses.replace(window, start=start, rule=padding)
+        if context_start is not None and padding != "same":
+            raise ValueError(
+                "`context_start` places the window itself, so `padding` must keep its default. "
+                f"Received: context_start={context_start!r}, padding={padding!r}"
+            )
+        window = place_window(window, context_start, padding if context_start is None else None)
         if padding_trainable and window.up + window.down == 0:
             raise ValueError(
                 "`padding_trainable` needs a window that can leave the row. "
@@ -115,15 +110,24 @@ class SequenceConv(KernelLayer):
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         self._features(inputs.shape, self.kernel.shape[1])
-        steps = Steps(_checks.floats("inputs", inputs), mask)
+        steps = Steps(checks.floats("inputs", inputs), mask)
         if steps.rows.flat_values.shape.rank != 2:
             raise ValueError(
                 f"The input of `{self.name}` must have one axis of features; nested rows must be "
                 f"ragged. Received: shape {inputs.shape}"
             )
-        kernel = _checks.weights("kernel", self.kernel, inputs.dtype)
-        padding = tf.convert_to_tensor(self.padding_data) if self.padding_trainable else None
-        outputs = self._activate(convolve(steps.rows, kernel, padding, self._window))
+        kernel = checks.weights("kernel", self.kernel, inputs.dtype)
+        outputs = raw.sequence_conv(
+            steps.rows,
+            tf.reshape(kernel, [self.kernel_size * kernel.shape[1], self.filters]),
+            self.padding_data,
+            context_length=self.kernel_size,
+            context_start=self.context_start or 0,
+            context_stride=self.strides,
+            dilation=self.dilation_rate,
+            padding=self.padding if self.context_start is None else None,
+        )
+        outputs = self._activate(outputs)
         if self._window.keeps_lengths:
             return steps.restore(outputs.flat_values)
         if not steps.padded:

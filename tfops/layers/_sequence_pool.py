@@ -5,10 +5,11 @@ from typing import Any
 import keras
 
 from tfops import raw
-from tfops.layers._base import Shape, StepLayer, is_ragged, last_open_axis, register, split_shape
-from tfops.layers._steps import Steps
-from tfops.raw import _checks
-from tfops.raw._sequence_pool import POOL_TYPES
+from tfops._core import checks
+from tfops._keras.base import StepLayer, register
+from tfops._keras.shapes import Shape, is_ragged, last_open_axis, split_shape
+from tfops._keras.steps import Steps
+from tfops._ops.pool import POOL_TYPES
 
 
 @register
@@ -31,8 +32,8 @@ class SequencePool(StepLayer):
 
     def __init__(self, pool_type: str = "max", *, pad_value: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.pool_type = _checks.choice("pool_type", pool_type, POOL_TYPES)
-        self.pad_value = _checks.number("pad_value", pad_value)
+        self.pool_type = checks.choice("pool_type", pool_type, POOL_TYPES)
+        self.pad_value = checks.number("pad_value", pad_value)
 
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)

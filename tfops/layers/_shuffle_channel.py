@@ -5,9 +5,10 @@ from typing import Any
 import keras
 
 from tfops import raw
-from tfops.layers._base import Shape, check_backend, is_ragged, register
-from tfops.raw import _checks
-from tfops.raw._shuffle_channel import DATA_FORMATS, channel_axis
+from tfops._core import checks
+from tfops._keras.base import check_backend, register
+from tfops._keras.shapes import Shape, is_ragged
+from tfops._ops.shuffle import DATA_FORMATS, channel_axis
 
 
 @register
@@ -28,10 +29,10 @@ class ShuffleChannel(keras.Layer):
     def __init__(self, groups: int, *, data_format: str | None = None, **kwargs: Any) -> None:
         check_backend(self)
         super().__init__(**kwargs)
-        self.groups = _checks.integer("groups", groups, 1)
+        self.groups = checks.integer("groups", groups, 1)
         if data_format is None:
             data_format = keras.config.image_data_format()
-        self.data_format = _checks.choice("data_format", data_format, DATA_FORMATS)
+        self.data_format = checks.choice("data_format", data_format, DATA_FORMATS)
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:

@@ -1,6 +1,5 @@
 """Spectral normalisation as a reparametrisation of another layer's weights."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,30 +8,36 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfops.layers._base import check_backend, check_layer, register, symbolic
-from tfops.layers._kernels import (
-    Kernel,
+from tfops._core import checks
+from tfops._core.precision import accumulator
+from tfops._keras.base import check_backend, register
+from tfops._keras.quirks.building import built_shape, finish_building, fully_built
+from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
+from tfops._keras.quirks.signatures import take_signatures, takes_training
+from tfops._keras.quirks.sublayers import walk
+from tfops._keras.quirks.substitution import Substitution
+from tfops._keras.shapes import symbolic
+from tfops._keras.spectral.maps import ConvolutionMap, LinearMap, linear_maps
+from tfops._keras.spectral.targets import (
     Normalising,
+    Target,
     check_not_quantised,
-    find_kernels,
+    find_targets,
     short_names,
 )
-from tfops.layers._linear_maps import ConvolutionMap, LinearMap, linear_maps
-from tfops.layers._sublayers import build_by_call, fully_built, walk
-from tfops.layers._substitution import Substitution
-from tfops.raw import _checks
-from tfops.raw._kernel import accumulator
-from tfops.raw._power_iteration import MAX_ITERATIONS
+from tfops._keras.wrapper import check_layer
+from tfops._ops.spectral.power_iteration import MAX_ITERATIONS
 
 
 @register
 class SpectralNorm(Normalising):
     """Make a layer compute with `W / sigma`, where sigma is the largest singular value of `W`.
 
-    This holds in training and in inference. The stored `W` is never overwritten, and the gradient
-    flows through sigma. Each call estimates sigma by power iteration from the weights `u` and `v`,
-    which converge when the layer is built and advance only when it is trainable and called with
-    `training=True`. The result doesn't depend on the scale of `W`.
+    This is Miyato et al.'s normalisation (arXiv:1802.05957), in training and in inference. The
+    stored `W` is never overwritten, and the gradient flows through sigma. Each call estimates sigma
+    by power iteration from the weights `u` and `v`, which converge when the layer is built and
+    advance only when it is trainable and called with `training=True`. The result doesn't depend on
+    the scale of `W`.
 
     Args:
         layer: The layer to wrap, which stays available as `.layer`. Set any `dtype` on it.
@@ -71,7 +76,7 @@ class SpectralNorm(Normalising):
         **kwargs: Any,
     ) -> None:
         check_backend(self)
-        self._take_signatures(check_layer(layer))
+        take_signatures(self, check_layer(layer))
         dtype = kwargs.pop("dtype", None)
         if dtype is not None and keras.dtype_policies.get(dtype).name != layer.dtype_policy.name:
             raise ValueError(
@@ -81,40 +86,24 @@ class SpectralNorm(Normalising):
         # Under a mixed policy of its own, the wrapper would read the weights in half precision.
         super().__init__(**{**kwargs, "dtype": layer.variable_dtype, "autocast": False})
         self.layer = layer
-        self.power_iterations = _checks.integer(
+        self.power_iterations = checks.integer(
             "power_iterations", power_iterations, 1, MAX_ITERATIONS
         )
         self.weight_names = _check_names(weight_names)
         self.axis = _check_axis(axis)
         if max_norm is not None:
-            max_norm = _checks.magnitude("max_norm", max_norm, allow_zero=False)
+            max_norm = checks.magnitude("max_norm", max_norm, allow_zero=False)
         self.max_norm = max_norm
         self.operator_norm = operator_norm
-        self.epsilon = _checks.magnitude("epsilon", epsilon, allow_zero=True)
-        self.seed = None if seed is None else _checks.integer("seed", seed, 0)
+        self.epsilon = checks.magnitude("epsilon", epsilon, allow_zero=True)
+        self.seed = None if seed is None else checks.integer("seed", seed, 0)
         self.supports_masking = layer.supports_masking
         self._maps: list[LinearMap] = []
         self._vectors: list[keras.Variable] = []  # u and v of the first map, then of the second...
         if not self.trainable:
             layer.trainable = False
-        # So that `keras.layers.RNN` takes a wrapped cell, and a stateful layer can be reset.
-        for name in ("state_size", "output_size", "get_initial_state", "reset_state"):
-            if hasattr(layer, name):
-                setattr(self, name, getattr(layer, name))
-
-    def _take_signatures(self, layer: keras.Layer) -> None:
-        """Keras routes shapes, masks and `training` by signature: show it the wrapped layer's."""
-        signature = inspect.signature(layer.call)
-        self._passes_training = "training" in signature.parameters
-        if not self._passes_training:
-            training = inspect.Parameter("training", inspect.Parameter.KEYWORD_ONLY, default=None)
-            parameters = sorted([*signature.parameters.values(), training], key=lambda p: p.kind)
-            signature = signature.replace(parameters=parameters)
-        call: Any = functools.partial(type(self).call, self)
-        call.__signature__ = signature
-        object.__setattr__(self, "call", call)
-        build: Any = self.build  # Keras makes it a function of this instance
-        build.__signature__ = inspect.signature(layer.build)
+        self._passes_training = takes_training(layer)
+        pass_for_cell(self, layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.built and not fully_built(self.layer):
@@ -135,35 +124,33 @@ class SpectralNorm(Normalising):
             self.layer.build(*args, **kwargs)
         if self._maps:
             return
-        if type(self.layer).build is keras.Layer.build:
-            config = self.layer.get_build_config() or {}
-            build_by_call(self.layer, *config.get("shapes_dict", config).values())
-        kernels = self._find_kernels()
-        for linear_map in linear_maps(kernels, self.axis, self.operator_norm):
+        finish_building(self.layer)
+        targets = self._find_targets()
+        for linear_map in linear_maps(targets, self.axis, self.operator_norm):
             self._add_vectors(linear_map)
             self._maps.append(linear_map)
 
-    def _find_kernels(self) -> list[Kernel]:
+    def _find_targets(self) -> list[Target]:
         for _, layer in walk(self.layer):
             check_not_quantised(layer)
-        kernels = find_kernels(self.layer, self.weight_names)
+        targets = find_targets(self.layer, self.weight_names)
         held = [weight.name for weight in self.layer.weights]
         for name in self.weight_names or ():
-            if not any(kernel.answers_to(name) for kernel in kernels):
+            if not any(target.answers_to(name) for target in targets):
                 raise ValueError(
                     "`weight_names` must name weights of rank 2 or more. "
                     f"Received: {name!r} for the layer `{self.layer.name}`, which has {held}"
                 )
-        if not kernels:
+        if not targets:
             raise ValueError(
                 "`layer` must have a kernel or an embedding table that isn't normalised already; "
                 f"name any other in `weight_names`. Received: `{self.layer.name}`, which has {held}"
             )
-        return kernels
+        return targets
 
     def _add_vectors(self, linear_map: LinearMap) -> None:
         """Warm up in the initializers: Keras may put off creating the wrapped layer's weights."""
-        dtype = accumulator(tf.as_dtype(linear_map.kernel.variable.dtype))
+        dtype = accumulator(tf.as_dtype(linear_map.target.variable.dtype))
         seed = np.random.randint(2**31) if self.seed is None else self.seed
 
         # A zero `v` counts as stale, so tracking converges. While a graph is being traced the
@@ -171,13 +158,13 @@ class SpectralNorm(Normalising):
         def first_u(shape: Any, dtype: str) -> tf.Tensor:
             start = tf.math.l2_normalize(keras.random.normal(shape, dtype=dtype, seed=seed))
             zeros = tf.zeros(linear_map.sizes[1], dtype)
-            return self._track(linear_map, start, zeros)[0] if tf.executing_eagerly() else start
+            return self._run(linear_map, start, zeros).u if tf.executing_eagerly() else start
 
         def first_v(shape: Any, dtype: str) -> tf.Tensor:
             zeros = tf.zeros(shape, dtype)
             if not tf.executing_eagerly():
                 return zeros
-            return self._track(linear_map, tf.convert_to_tensor(u), zeros)[1]
+            return self._run(linear_map, tf.convert_to_tensor(u), zeros).v
 
         def add(name: str, size: int, initializer: Any) -> keras.Variable:
             return self.add_weight(
@@ -193,40 +180,32 @@ class SpectralNorm(Normalising):
         u = add("u", linear_map.sizes[0], first_u)
         self._vectors += [u, add("v", linear_map.sizes[1], first_v)]
 
-    def _track(self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor) -> Any:
-        weight = tf.stop_gradient(linear_map.kernel.value())
-        u, v = linear_map.track(weight, u, v, self.power_iterations, self.epsilon)
-        return [
-            tf.reshape(tf.stop_gradient(x), [n])
-            for x, n in zip((u, v), linear_map.sizes, strict=True)
-        ]
+    def _run(self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor) -> Any:
+        options = {"power_iters": self.power_iterations, "eps": self.epsilon}
+        return linear_map.normalise(u, v, adaptive=True, max_norm=self.max_norm, **options)
 
-    def _normalise(self, advance: bool) -> list[tuple[Kernel, tf.Tensor, tf.Tensor]]:
-        """Each kernel, the value to compute with, and its sigma."""
+    def _normalise(self, advance: bool) -> list[tuple[Target, tf.Tensor, tf.Tensor]]:
+        """Each target, the value to compute with, and its sigma."""
         results = []
-        for linear_map, *stored in zip(
+        for linear_map, u, v in zip(
             self._maps, self._vectors[::2], self._vectors[1::2], strict=True
         ):
-            vectors = self._track(linear_map, *map(tf.convert_to_tensor, stored))
+            result = self._run(linear_map, tf.convert_to_tensor(u), tf.convert_to_tensor(v))
             if advance:
-                for variable, vector in zip(stored, vectors, strict=True):
-                    variable.assign(vector)
-            weight = linear_map.kernel.value()
-            normalised, sigma = linear_map.normalise(weight, *vectors)
-            if self.max_norm is not None:
-                normalised = tf.where(sigma > self.max_norm, self.max_norm * normalised, weight)
-            results.append((linear_map.kernel, normalised, sigma))
+                u.assign(result.u)
+                v.assign(result.v)
+            results.append((linear_map.target, result.weight, result.sigma))
         return results
 
     def _assignments(self, advance: bool = False) -> list[tuple[keras.Variable, tf.Tensor]]:
         return [
-            x for kernel, value, _ in self._normalise(advance) for x in kernel.assignments(value)
+            x for target, value, _ in self._normalise(advance) for x in target.assignments(value)
         ]
 
     @property
     def sigma(self) -> dict[str, tf.Tensor]:
         """The present estimate for each weight, by name."""
-        names = short_names([linear_map.kernel for linear_map in self._maps])
+        names = short_names([linear_map.target for linear_map in self._maps])
         return dict(zip(names, (sigma for *_, sigma in self._normalise(False)), strict=True))
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -236,17 +215,14 @@ class SpectralNorm(Normalising):
         with Substitution(self._assignments(advance)) as scope:
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
         self.add_loss(scope.losses)
-        # `RNN` resets the dropout masks of its own cells only, so a wrapped cell would keep one.
-        for reset in ("reset_dropout_mask", "reset_recurrent_dropout_mask"):
-            if hasattr(self.layer, reset):
-                getattr(self.layer, reset)()
+        reset_dropout(self.layer)
         return outputs
 
     def _check_input_size(self, inputs: Any) -> None:
         """An operator norm holds for the input size that it was taken on."""
         if not any(isinstance(x, ConvolutionMap) for x in self._maps):
             return
-        built = (self.layer.get_build_config() or {}).get("input_shape")
+        built = built_shape(self.layer)
         if built and tf.is_tensor(inputs) and not inputs.shape[1:].is_compatible_with(built[1:]):
             raise ValueError(
                 "With `operator_norm=True` the input must keep the size that the layer was built "
@@ -275,7 +251,6 @@ class SpectralNorm(Normalising):
         del config["dtype"]
         return {
             **config,
-            "layer": keras.saving.serialize_keras_object(self.layer),
             "power_iterations": self.power_iterations,
             "weight_names": self.weight_names,
             "axis": self.axis,
@@ -284,10 +259,6 @@ class SpectralNorm(Normalising):
             "epsilon": self.epsilon,
             "seed": self.seed,
         }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "SpectralNorm":
-        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
 
 
 def _check_names(names: Any) -> tuple[str, ...] | None:
@@ -307,4 +278,4 @@ def _check_axis(axis: Any) -> tuple[int, ...] | None:
     if axis is None:
         return None
     listed = axis if isinstance(axis, Sequence) and axis else [axis]
-    return tuple(_checks.integer("axis", x, -32, 31) for x in listed)
+    return tuple(checks.integer("axis", x, -32, 31) for x in listed)

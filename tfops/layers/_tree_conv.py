@@ -8,16 +8,20 @@ import keras
 import tensorflow as tf
 
 from tfops import raw
-from tfops.layers._base import KernelLayer, Shape, register
-from tfops.layers._steps import Steps, mask_of, same_steps
-from tfops.raw import _checks, _forest
-from tfops.raw._packing import as_rows
-from tfops.raw._tree_conv import check_options, convolve_edges
+from tfops._core import checks
+from tfops._core.packing import as_rows
+from tfops._keras.base import register
+from tfops._keras.filter_layer import FilterLayer
+from tfops._keras.quirks.masks import first_mask
+from tfops._keras.shapes import Shape
+from tfops._keras.steps import Steps, same_steps
+from tfops._ops.tree.conv import check_options
+from tfops._ops.tree.links import check_edge_set, node_mask
 
 
 @register
-class TreeConv(KernelLayer):
-    """Tree-based convolution: each node mixes its own features with its descendants'.
+class TreeConv(FilterLayer):
+    """Mou et al.'s tree-based convolution: each node mixes its features with its descendants'.
 
     Call it on `[nodes, parents]`, as `raw.ragged_tree_conv` takes them, or on `[nodes, edge_set]`,
     as `raw.tree_conv` does. Under a mask, node ids count the real nodes only, so they are the same
@@ -73,9 +77,9 @@ class TreeConv(KernelLayer):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.units = _checks.integer("units", units, 1)
+        self.units = checks.integer("units", units, 1)
         if num_filters is not None:
-            num_filters = _checks.integer("num_filters", num_filters, 1)
+            num_filters = checks.integer("num_filters", num_filters, 1)
         self.num_filters = num_filters
         self.max_depth = check_options(max_depth, coefficients)
         self.coefficients = coefficients
@@ -96,30 +100,26 @@ class TreeConv(KernelLayer):
         self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
         nodes, links = inputs
         self._features(nodes.shape, self.kernel.shape[0])
-        if mask is not None and keras.tree.flatten(mask)[0] is None:
-            mask = mask_of(nodes)  # a Functional model may replay the symbolic `[None, None]`
-        node_mask = self._node_mask(inputs, mask)
-        steps = Steps(_checks.floats("nodes", nodes), node_mask)
-        kernel = _checks.weights("kernel", self.kernel, nodes.dtype)
-        if links.shape.rank == 3:
-            options = (self.max_depth, self.coefficients, self.validate)
-            outputs = convolve_edges(steps.rows, _edge_set(links), kernel, *options)
-        else:
-            if node_mask is not None and steps.padded != isinstance(links, tf.RaggedTensor):
-                links = steps.select(same_steps("parents", links, nodes, "the nodes"))
-            outputs = raw.ragged_tree_conv(
-                steps.rows,
-                as_rows(links),
-                kernel,
-                max_depth=self.max_depth,
-                coefficients=self.coefficients,
-                validate=self.validate,
-            )
+        mask = self._node_mask(inputs, first_mask(nodes, mask))
+        steps = Steps(checks.floats("nodes", nodes), mask)
+        edge_set, parents = (links, None) if links.shape.rank == 3 else (None, links)
+        if parents is not None:
+            if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
+                parents = steps.select(same_steps("parents", parents, nodes, "the nodes"))
+            parents = as_rows(parents)
+        outputs = raw.ragged_tree_conv(
+            steps.rows,
+            parents,
+            checks.weights("kernel", self.kernel, nodes.dtype),
+            max_depth=self.max_depth,
+            coefficients=self.coefficients,
+            validate=self.validate,
+            edge_set=edge_set,
+        )
         return steps.restore(self._activate(outputs).flat_values)
 
     def _node_mask(self, inputs: Sequence[Any], mask: Any) -> Any:
         nodes, links = inputs
-        mask = keras.tree.flatten(mask)[0]
         if len(links.shape) == 2 or isinstance(nodes, tf.RaggedTensor):
             return mask
         # Without a symbolic mask, later layers take theirs from the real tensor when it arrives.
@@ -127,10 +127,10 @@ class TreeConv(KernelLayer):
             return None
         if mask is not None:
             mask = tf.cast(same_steps("mask", mask, nodes, "the nodes"), tf.bool)
-        return _forest.node_mask(nodes, _edge_set(links), mask)
+        return node_mask(nodes, check_edge_set(links), mask)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
-        return self._node_mask(inputs, mask)
+        return self._node_mask(inputs, keras.tree.flatten(mask)[0])
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         ranks = [len(shape) if isinstance(shape, Sequence) else None for shape in input_shape]
@@ -152,9 +152,3 @@ class TreeConv(KernelLayer):
             "coefficients": self.coefficients,
             "validate": self.validate,
         }
-
-
-def _edge_set(links: Any) -> tf.Tensor:
-    return _forest.check_edge_set(
-        links.to_tensor() if isinstance(links, tf.RaggedTensor) else links
-    )

@@ -4,10 +4,11 @@ from tfops.raw._reshape import reshape
 from tfops.raw._sequence_conv import sequence_conv
 from tfops.raw._sequence_pool import sequence_pool
 from tfops.raw._shuffle_channel import shuffle_channel
-from tfops.raw._spectral_norm import spectral_norm
+from tfops.raw._spectral_norm import operator_norm, spectral_norm
 from tfops.raw._tree_conv import ragged_tree_conv, tree_conv
 
 __all__ = [
+    "operator_norm",
     "ragged_tree_conv",
     "reshape",
     "sequence_conv",

@@ -1,13 +1,17 @@
 """Spectral normalisation, with the gradient that flows through sigma."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops.raw import _checks
-from tfops.raw._kernel import accumulator, kernel, op, with_gradient
-from tfops.raw._power_iteration import MAX_ITERATIONS, Matrix, or_one, repeat, unit
+from tfops._core import checks
+from tfops._core.kernel import no_autograph
+from tfops._core.precision import accumulator
+from tfops._ops.spectral import matrix
+from tfops._ops.spectral.operator import normalise as normalise_operator
+from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, Iteration
 
 
 class SpectralNormResult(NamedTuple):
@@ -17,13 +21,21 @@ class SpectralNormResult(NamedTuple):
     sigma: tf.Tensor
 
 
-@op
+@no_autograph
 def spectral_norm(
-    weight: Any, u: Any, v: Any, *, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
+    weight: Any,
+    u: Any,
+    v: Any,
+    *,
+    dim: int | Sequence[int] = 0,
+    power_iters: int = 1,
+    eps: float = 1e-12,
+    adaptive: bool = False,
+    max_norm: float | None = None,
 ) -> SpectralNormResult:
-    """Divide `weight` by an estimate of its largest singular value.
+    """Divide `weight` by an estimate of its largest singular value (arXiv:1802.05957).
 
-    Let M be `weight` with axis `dim` first and the others flattened in order, `[h, w]`. Each
+    Let M be `weight` with the axes `dim` first and the others flattened in order, `[h, w]`. Each
     iteration sets `v = M'u / (|M'u| + eps)`, then `u = Mv / (|Mv| + eps)`, and `sigma = u'Mv`. The
     gradient flows through sigma and holds the final `u` and `v` constant. A zero weight gives
     zeros, leaves `u` and `v` as they were, and passes its gradient on unscaled.
@@ -32,9 +44,12 @@ def spectral_norm(
         weight: Floats of rank 2 or more. Half precision iterates in float32.
         u: `[h]` or `[h, 1]`.
         v: `[w]` or `[w, 1]`.
-        dim: The axis of the outputs.
+        dim: The axis of the outputs, or several, which are flattened in ascending order.
         power_iters: The number of iterations, 0 or more.
         eps: Added to each norm. Keep it far below sigma.
+        adaptive: Iterate as `SpectralNorm` does: `eps` is relative to the weight's scale, and if
+            the first iteration moves sigma by over 5%, they go on until `u` and `v` converge.
+        max_norm: If given, only shrink: scale by `min(1, max_norm / sigma)`.
 
     Returns:
         The named tuple `(weight, u, v, sigma)`. The first three have the shapes and dtypes that
@@ -45,87 +60,119 @@ def spectral_norm(
     >>> result.weight.numpy().round(3).tolist(), round(float(result.sigma), 3)
     ([[1.0, 0.0], [0.0, 0.25]], 4.0)
     """
-    weight = _checks.floats("weight", _checks.dense("weight", weight))
+    weight = checks.floats("weight", checks.dense("weight", weight))
     rank = weight.shape.rank
     if rank < 2 or 0 in weight.shape.as_list():
         raise ValueError(
             f"`weight` must have rank 2 or more and not be empty. Received: shape {weight.shape}"
         )
-    dim = _checks.integer("dim", dim, -rank, rank - 1) % rank
-    power_iters = _checks.integer("power_iters", power_iters, 0, MAX_ITERATIONS)
-    eps = _checks.magnitude("eps", eps, allow_zero=True)
-    sizes = [tf.shape(weight)[i] if n is None else n for i, n in enumerate(weight.shape)]
-    height, width = sizes[dim], math.prod(sizes[:dim] + sizes[dim + 1 :])
+    listed = dim if isinstance(dim, Sequence) and dim else [dim]
+    outputs = sorted(checks.integer("dim", axis, -rank, rank - 1) % rank for axis in listed)
+    if len(set(outputs)) < len(outputs):
+        raise ValueError(f"`dim` must name distinct axes. Received: dim={dim} for rank {rank}")
+    how = _check_iteration(power_iters, eps, adaptive)
+    height = math.prod(matrix.sizes_of(weight, outputs))
+    width = math.prod(matrix.sizes_of(weight, matrix.other_axes(weight, outputs)))
     dtype = accumulator(weight.dtype)
     u, left = _vector("u", u, height, f"axis {dim} of `weight`", dtype)
     v, right = _vector("v", v, width, f"the axes of `weight` other than {dim}", dtype)
+    return _result(weight, u, v, max_norm, *matrix.normalise(weight, left, right, outputs, how))
 
-    # With the outputs first or last, the weight is already M or its transpose as it lies in memory.
-    side, order = int(dim == rank - 1), [*range(rank)]
-    if not side:
-        order.insert(0, order.pop(dim))
-    matrix = tf.reshape(tf.transpose(weight, order), [width, height] if side else [height, width])
 
-    def forward(matrix: tf.Tensor) -> tuple[Any, Any]:
-        outputs = _normalise(matrix, left, right, dim=side, iterations=power_iters, eps=eps)
-        return outputs, outputs[2:]
+@no_autograph
+def operator_norm(
+    weight: Any,
+    u: Any,
+    v: Any,
+    operator: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    *,
+    power_iters: int = 1,
+    eps: float = 1e-12,
+    adaptive: bool = False,
+    max_norm: float | None = None,
+) -> SpectralNormResult:
+    """`spectral_norm` of any linear map that `weight` scales, such as a whole convolution.
 
-    def backward(g: tf.Tensor, g_sigma: tf.Tensor, _u: Any, _v: Any, *saved: Any) -> tf.Tensor:
-        return _normalise_gradient(g, g_sigma, *saved, dim=side)
+    Args:
+        weight: Floats of any shape.
+        u: Shaped like the map's output.
+        v: Shaped like the map's input.
+        operator: `operator(weight, v)` gives the output. It must be linear in each argument, and
+            differentiable. Half precision reaches it as float32.
+        power_iters, eps, adaptive, max_norm: As for `spectral_norm`.
 
-    matrix, sigma, left, right = with_gradient(forward, backward, matrix)
-    moved = tf.reshape(matrix, [sizes[axis] for axis in order])
-    result = tf.transpose(moved, [order.index(axis) for axis in range(rank)])
-    return SpectralNormResult(result, _shaped_like(u, left), _shaped_like(v, right), sigma)
+    Returns:
+        The named tuple `(weight, u, v, sigma)`, as from `spectral_norm`.
+
+    >>> def convolve(weight, x):
+    ...     return tf.nn.conv1d(x, weight, 1, "SAME")
+    >>> x = tf.ones([1, 64, 1])
+    >>> result = tfops.raw.operator_norm(tf.ones([3, 1, 1]), x, x, convolve, power_iters=50)
+    >>> round(float(result.sigma), 2)
+    3.0
+    """
+    weight = checks.floats("weight", checks.dense("weight", weight))
+    if not callable(operator):
+        raise TypeError(f"`operator` must be a function of (weight, v). Received: {operator!r}")
+    how, dtype = _check_iteration(power_iters, eps, adaptive), accumulator(weight.dtype)
+    u, v = (checks.floats(name, checks.dense(name, x, dtype)) for name, x in (("u", u), ("v", v)))
+
+    def on_flat(weight: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        image = operator(weight, _shaped_like(v, x))
+        rule = "`u` must have the shape that `operator` returns"
+        if not image.shape.is_compatible_with(u.shape):
+            raise ValueError(f"{rule}, {image.shape}. Received: shape {u.shape}")
+        if not (image.shape.is_fully_defined() and u.shape.is_fully_defined()):
+            wanted, found = tf.shape(image), tf.shape(u)
+            fits = tf.reduce_all(tf.equal(wanted, found))
+            image = checks.require(image, fits, rule + ", {}. Received: shape {}", wanted, found)
+        return tf.reshape(image, [-1])
+
+    results = normalise_operator(weight, _flat(u, dtype), _flat(v, dtype), on_flat, how)
+    return _result(weight, u, v, max_norm, *results)
+
+
+def _check_iteration(power_iters: Any, eps: Any, adaptive: bool) -> Iteration:
+    times = checks.integer("power_iters", power_iters, 1 if adaptive else 0, MAX_ITERATIONS)
+    return Iteration(times, checks.magnitude("eps", eps, allow_zero=True), bool(adaptive))
+
+
+def _result(
+    weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, max_norm: Any, *results: tf.Tensor
+) -> SpectralNormResult:
+    """Apply `max_norm` to the `results`, and give the new vectors the form of the old."""
+    normalised, sigma, *vectors = results
+    if max_norm is not None:
+        max_norm = checks.magnitude("max_norm", max_norm, allow_zero=False)
+        normalised = tf.where(sigma > max_norm, max_norm * normalised, weight)
+    new_u, new_v = (
+        _shaped_like(old, tf.cast(tf.stop_gradient(new), old.dtype))
+        for old, new in zip((u, v), vectors, strict=True)
+    )
+    return SpectralNormResult(normalised, new_u, new_v, sigma)
+
+
+def _flat(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.stop_gradient(tf.cast(tf.reshape(x, [-1]), dtype))
 
 
 def _vector(
     name: str, value: Any, size: Any, source: str, dtype: tf.DType
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Return `u` or `v` as it was given, and as the flat vector that the kernel takes."""
-    x = _checks.floats(name, _checks.dense(name, value, dtype))
+    x = checks.floats(name, checks.dense(name, value, dtype))
     known = size if isinstance(size, int) else None
     rule = f"`{name}` must have shape [n] or [n, 1], where n is the size of {source}"
     if not (x.shape.is_compatible_with([known]) or x.shape.is_compatible_with([known, 1])):
         raise ValueError(f"{rule}, {known}. Received: shape {x.shape}")
-    flat = tf.stop_gradient(tf.cast(tf.reshape(x, [-1]), dtype))
+    flat = _flat(x, dtype)
     if known is None or not x.shape.is_fully_defined():
         fits = tf.equal(tf.size(x), size)
-        flat = _checks.require(flat, fits, rule + ", {}. Received: shape {}", size, tf.shape(x))
+        flat = checks.require(flat, fits, rule + ", {}. Received: shape {}", size, tf.shape(x))
     return x, flat
 
 
 def _shaped_like(given: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
-    result = tf.reshape(tf.cast(tf.stop_gradient(flat), given.dtype), tf.shape(given))
+    result = tf.reshape(flat, tf.shape(given))
     result.set_shape(given.shape)
     return result
-
-
-@kernel
-def _normalise(
-    weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, iterations: int, eps: float
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-    matrix, frozen = Matrix(weight, dim), Matrix(tf.stop_gradient(weight), dim)
-
-    def step(u: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        v = unit(frozen.adjoint(u), v, eps)
-        return unit(frozen.apply(v), u, eps), v
-
-    u, v = map(tf.stop_gradient, repeat(step, (u, v), iterations))
-    sigma = tf.reduce_sum(u * matrix.apply(v))
-    wide = matrix.values
-    # Only 0 / 0 is excused. A real weight over a zero sigma must not pass as normalised.
-    divisor = tf.where(tf.equal(sigma, 0) & tf.equal(wide, 0), tf.ones_like(sigma), sigma)
-    return tf.cast(wide / divisor, weight.dtype), sigma, u, v
-
-
-@kernel
-def _normalise_gradient(
-    g: tf.Tensor, g_sigma: tf.Tensor, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int
-) -> tf.Tensor:
-    matrix = Matrix(weight, dim)
-    # Sigma is worked out again so that second derivatives see how it depends on the weight.
-    sigma = or_one(tf.reduce_sum(u * matrix.apply(v)))
-    g = tf.cast(g, sigma.dtype)
-    through_sigma = g_sigma - tf.reduce_sum(g * matrix.values) / sigma / sigma
-    return tf.cast(g / sigma + matrix.outer(through_sigma * u, v), weight.dtype)

@@ -1,21 +1,17 @@
 """Tree-based convolution (TBCNN), over padded edges or ragged parents."""
 
-import math
 from typing import Any
 
 import tensorflow as tf
 
-from tfops.raw import _checks, _forest
-from tfops.raw._forest import Forest
-from tfops.raw._kernel import accumulator, kernel, op, with_gradient
-from tfops.raw._ladder import pad_to, trim_to
-from tfops.raw._packing import Packing, as_padded, as_rows
-
-COEFFICIENTS = ("paddle", "paper")
-MAX_DEPTH = 64
+from tfops._core import checks
+from tfops._core.kernel import no_autograph
+from tfops._core.packing import Packing, as_padded, as_rows
+from tfops._ops.tree.conv import check_options, convolve
+from tfops._ops.tree.links import check_edge_set, from_edges, from_parents, node_mask
 
 
-@op
+@no_autograph
 def tree_conv(
     nodes_vector: Any,
     edge_set: Any,
@@ -45,13 +41,13 @@ def tree_conv(
     >>> tfops.raw.tree_conv(nodes, edges, tf.ones([1, 3, 1, 1])).numpy().ravel().tolist()
     [3.25, 1.0, 1.0, 0.0]
     """
-    nodes = _checks.floats("nodes_vector", _checks.dense("nodes_vector", nodes_vector))
+    nodes = checks.floats("nodes_vector", checks.dense("nodes_vector", nodes_vector))
     if nodes.shape.rank != 3 or nodes.shape[2] is None:
         raise ValueError(
             "`nodes_vector` must have shape [batch, nodes, features], with known features. "
             f"Received: shape {nodes.shape}"
         )
-    edge_set = _forest.check_edge_set(edge_set)
+    edge_set = check_edge_set(edge_set)
     filter = _check_filter(filter, nodes)
     if filter.shape.rank != 4:
         raise ValueError(
@@ -59,23 +55,24 @@ def tree_conv(
             f"Received: shape {filter.shape}"
         )
     max_depth = check_options(max_depth, coefficients)
-    packing = Packing(_forest.node_mask(nodes, edge_set))
+    packing = Packing(node_mask(nodes, edge_set))
     rows = packing.pack_rows(as_rows(nodes))
-    result = convolve_edges(rows, edge_set, filter, max_depth, coefficients, validate)
+    result = convolve(rows, from_edges(rows, edge_set, validate), filter, max_depth, coefficients)
     return as_padded(packing.unpack(result.flat_values), nodes)
 
 
-@op
+@no_autograph
 def ragged_tree_conv(
     nodes: tf.RaggedTensor,
-    parents: tf.RaggedTensor,
+    parents: Any,
     filter: Any,
     *,
     max_depth: int = 2,
     coefficients: str = "paddle",
     validate: bool = True,
+    edge_set: Any = None,
 ) -> tf.RaggedTensor:
-    """Convolve a ragged batch of trees or forests.
+    """Convolve a ragged batch of trees or forests, as in Mou et al. (arXiv:1409.5718).
 
     A node's window is itself, at depth `d = 0`, and its descendants with `d < D = max_depth`. The
     result sums `x @ (left * filter[:, 0] + right * filter[:, 1] + top * filter[:, 2])` over it. A
@@ -93,6 +90,8 @@ def ragged_tree_conv(
         coefficients: `"paddle"` or `"paper"`.
         validate: Whether to raise on anything but a forest. Inside a caller's own XLA function,
             where nothing can raise, such a row gives NaN.
+        edge_set: With `parents=None`, the trees as `tree_conv` takes them, padded or ragged. A row
+            of `n` nodes has `n - 1` edges.
 
     Returns:
         `[rows, (nodes), *out]`.
@@ -102,102 +101,30 @@ def ragged_tree_conv(
     >>> tfops.raw.ragged_tree_conv(nodes, parents, tf.ones([1, 3])).to_list()
     [[3.25, 1.0, 1.0], [1.0]]
     """
-    if _checks.ragged_batch("nodes", nodes).shape.rank != 3:
+    if checks.ragged_batch("nodes", nodes).shape.rank != 3:
         raise ValueError(
             f"`nodes` must have shape [rows, (nodes), features]. Received: shape {nodes.shape}"
         )
-    if _checks.ragged("parents", parents).shape.rank != 2:
+    if edge_set is not None and parents is not None:
+        raise ValueError("`parents` must be None when `edge_set` is given. Received: both")
+    if edge_set is None and checks.ragged("parents", parents).shape.rank != 2:
         raise ValueError(
             f"`parents` must have shape [rows, (nodes)]. Received: shape {parents.shape}"
         )
     filter = _check_filter(filter, nodes)
     max_depth = check_options(max_depth, coefficients)
-    forest = _forest.from_parents(nodes, parents, validate)
-    return _convolve(nodes, forest, filter, max_depth, coefficients)
-
-
-def convolve_edges(
-    nodes: tf.RaggedTensor,
-    edge_set: tf.Tensor,
-    filter: tf.Tensor,
-    max_depth: int,
-    coefficients: str,
-    validate: bool,
-) -> tf.RaggedTensor:
-    """`tree_conv` on ragged nodes, with the arguments already checked."""
-    forest = _forest.from_edges(nodes, edge_set, validate)
-    return _convolve(nodes, forest, filter, max_depth, coefficients)
-
-
-def check_options(max_depth: Any, coefficients: Any) -> int:
-    _checks.choice("coefficients", coefficients, COEFFICIENTS)
-    return _checks.integer("max_depth", max_depth, 2, MAX_DEPTH)
+    if edge_set is None:
+        forest = from_parents(nodes, parents, validate)
+    else:
+        forest = from_edges(nodes, check_edge_set(edge_set), validate)
+    return convolve(nodes, forest, filter, max_depth, coefficients)
 
 
 def _check_filter(filter: Any, nodes: Any) -> tf.Tensor:
-    filter = _checks.weights("filter", filter, nodes.dtype)
+    filter = checks.weights("filter", filter, nodes.dtype)
     if filter.shape[:2] != [nodes.shape[-1], 3] or not filter.shape.num_elements():
         raise ValueError(
             f"`filter` must have shape [features, 3, ...], here [{nodes.shape[-1]}, 3, ...]. "
             f"Received: shape {filter.shape}"
         )
     return filter
-
-
-def _convolve(
-    nodes: tf.RaggedTensor, forest: Forest, filter: tf.Tensor, depth: int, coefficients: str
-) -> tf.RaggedTensor:
-    options: dict[str, Any] = {"depth": depth, "coefficients": coefficients}
-    total = tf.shape(nodes.flat_values)[0]
-    result = with_gradient(
-        lambda x, filter: (_tree_conv(x, filter, forest, **options), ()),
-        lambda g, x, filter: _tree_conv_gradient(g, x, filter, forest, **options),
-        pad_to(nodes.flat_values, tf.size(forest.parent)),
-        tf.reshape(filter, [filter.shape[0], filter.shape[1:].num_elements()]),
-    )
-    return nodes.with_flat_values(tf.reshape(trim_to(result, total), [total, *filter.shape[2:]]))
-
-
-def _levels(forest: Forest, depth: int, coefficients: str, dtype: tf.DType) -> list[Any]:
-    """Each node's (left, right, top) as a member of the windows 1, 2, ... levels above it."""
-    rank, gaps = tf.cast(forest.rank, dtype), tf.cast(forest.siblings - 1, dtype)
-    p = tf.where(gaps > 0, rank / tf.maximum(gaps, 1), tf.constant(0.5, dtype))[:, None]
-    levels = []
-    for d in range(1, depth):
-        side = d / depth if coefficients == "paddle" else d / (depth - 1)
-        near, far = side * p, side * (1 - side * p)
-        levels.append((near, far, 1 - side) if coefficients == "paddle" else (far, near, 1 - side))
-    return levels
-
-
-def _own_weight(forest: Forest, dtype: tf.DType) -> tf.Tensor:
-    """A node's `top` in its own window: 1, or NaN to mark a tree that failed validation."""
-    return tf.where(forest.broken, tf.constant(math.nan, dtype), tf.constant(1, dtype))[:, None]
-
-
-@kernel
-def _tree_conv(
-    x: tf.Tensor, filter: tf.Tensor, forest: Forest, *, depth: int, coefficients: str
-) -> tf.Tensor:
-    """Multiply first, then carry the weighted products up one level at a time, deepest first."""
-    dtype = accumulator(x.dtype)
-    products = tf.split(tf.cast(x @ filter, dtype), 3, axis=1)
-    carried = 0.0
-    for weights in reversed(_levels(forest, depth, coefficients, dtype)):
-        carried = sum((w * z for w, z in zip(weights, products, strict=True)), carried)
-        carried = tf.math.unsorted_segment_sum(carried, forest.parent, tf.shape(x)[0])
-    return tf.cast(carried + _own_weight(forest, dtype) * products[2], x.dtype)
-
-
-@kernel
-def _tree_conv_gradient(
-    g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, forest: Forest, *, depth: int, coefficients: str
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each node gathers its ancestors' gradients. Above a root is the spare slot, of zeros."""
-    above = tf.cast(g, accumulator(g.dtype))
-    sums = [0.0, 0.0, _own_weight(forest, above.dtype) * above]
-    for weights in _levels(forest, depth, coefficients, above.dtype):
-        above = tf.gather(above, forest.parent)
-        sums = [total + w * above for total, w in zip(sums, weights, strict=True)]
-    received = tf.cast(tf.concat(sums, 1), g.dtype)
-    return tf.matmul(received, filter, transpose_b=True), tf.matmul(x, received, transpose_a=True)

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfops.raw._kernel import xla_enabled
+from tfops._core.xla import xla_enabled
 
 SMALLEST = 64
 
@@ -36,15 +36,20 @@ def size_for(steps: tf.Tensor) -> tf.Tensor:
 def sizes_for(steps: tf.Tensor, groups: tf.Tensor, width: int) -> tuple[tf.Tensor, tf.Tensor]:
     """Sizes, each with a spare slot, for `steps` and for their `groups` of up to `width` steps.
 
-    Each row ends on a partial group, so the same steps make more groups in shorter rows. To stay
-    within 8 shapes for each doubling of the steps (`width` up to 4), the ladder has 4 rungs, and
-    only one for rows so short that they add half as many groups again.
+    Each row ends on a partial group, so the same steps make more groups in shorter rows: 1,000
+    steps in groups of 4 make 250 groups in one row, and 1,000 in rows of one step. To stay within 8
+    shapes for each doubling of the steps (`width` up to 4), the groups get a ladder of 4 rungs, and
+    of only one where the rows are short.
     """
-    fewest = steps // width + 1
-    needed = tf.maximum(groups + 1, fewest)
-    size = tf.where(2 * needed <= 3 * fewest, round_up(needed, 4), round_up(needed, 1))
-    most = round_up(steps + 1, 1)
-    return tf.minimum(tf.minimum(size, most // width + 1) * width, most), size
+    fewest_groups = steps // width + 1
+    needed_groups = tf.maximum(groups + 1, fewest_groups)
+    rows_are_long = 2 * needed_groups <= 3 * fewest_groups
+    group_size = tf.where(rows_are_long, round_up(needed_groups, 4), round_up(needed_groups, 1))
+    # The steps' size follows from the groups', so that the pair varies as one. Short rows would
+    # make it far too large, so it stops at the next power of two.
+    next_power = round_up(steps + 1, 1)
+    full_groups = tf.minimum(group_size, next_power // width + 1)  # so that the product fits int32
+    return tf.minimum(full_groups * width, next_power), group_size
 
 
 def pad_to(x: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops.raw import _checks
+from tfops._core import checks
 
+PADDINGS = ("same", "valid", "causal")
 MAX_SIZE = 4096
 MAX_REACH = 2**24
 
@@ -60,14 +61,20 @@ class Window:
 
 def check_window(names: tuple[str, str, str], size: Any, stride: Any, dilation: Any) -> Window:
     """A window that starts at 0. `names` are the caller's names for the three arguments."""
-    size = _checks.integer(names[0], size, 1, MAX_SIZE)
-    stride = _checks.integer(names[1], stride, 1, MAX_REACH)
-    return Window(size, 0, stride, _checks.integer(names[2], dilation, 1, MAX_REACH // size))
+    size = checks.integer(names[0], size, 1, MAX_SIZE)
+    stride = checks.integer(names[1], stride, 1, MAX_REACH)
+    return Window(size, 0, stride, checks.integer(names[2], dilation, 1, MAX_REACH // size))
 
 
-def check_start(window: Window, context_start: Any) -> Window:
-    start = _checks.integer("context_start", context_start, -MAX_REACH, MAX_REACH)
-    return dataclasses.replace(window, start=start)
+def place_window(window: Window, context_start: Any, padding: Any) -> Window:
+    """Move `window` to where Conv1D's `padding` puts it, or with none, to `context_start`."""
+    if padding is None:
+        start = checks.integer("context_start", context_start, -MAX_REACH, MAX_REACH)
+        return dataclasses.replace(window, start=start)
+    if checks.choice("padding", padding, PADDINGS) == "causal":
+        return dataclasses.replace(window, start=1 - window.span)
+    start = -((window.span - 1) // 2) if padding == "same" else 0
+    return dataclasses.replace(window, start=start, rule=padding)
 
 
 class Reads(NamedTuple):

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfops.raw import _checks
+from tfops._core import checks
+from tfops._core.ladder import size_for, sizes_for
 
 
 class Slots(NamedTuple):
@@ -15,11 +16,15 @@ class Slots(NamedTuple):
     begin: tf.Tensor  # the row's first slot
     length: tf.Tensor  # the row's length
 
+    @property
+    def size(self) -> tf.Tensor:
+        return tf.size(self.row)
+
 
 def checked_splits(name: str, x: tf.RaggedTensor) -> tf.Tensor:
     """The innermost row splits of `x`, as int32."""
     total = tf.shape(x.flat_values)[0]
-    return tf.cast(_checks.row_splits(name, x.nested_row_splits[-1], total), tf.int32)
+    return tf.cast(checks.row_splits(name, x.nested_row_splits[-1], total), tf.int32)
 
 
 def lengths_of(splits: tf.Tensor) -> tf.Tensor:
@@ -30,7 +35,20 @@ def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(tf.pad(lengths, [[1, 0]]))
 
 
-def slots_of(splits: tf.Tensor, size: tf.Tensor) -> Slots:
+def slots_of(values: tf.Tensor, splits: tf.Tensor) -> Slots:
+    """Slots for the flat `values`, with at least one to spare."""
+    return _slots(splits, size_for(tf.shape(values)[0]))
+
+
+def grouped_slots(
+    values: tf.Tensor, splits: tf.Tensor, groups: tf.Tensor, width: int
+) -> tuple[Slots, Slots]:
+    """Slots for the flat `values`, and for each row's `groups` of up to `width` of them."""
+    size, group_size = sizes_for(tf.shape(values)[0], tf.reduce_sum(groups), width)
+    return _slots(splits, size), _slots(splits_of(groups), group_size)
+
+
+def _slots(splits: tf.Tensor, size: tf.Tensor) -> Slots:
     """Describe `size` slots, which must be more than the rows hold."""
     ends = splits[1:]
     # Unlike `searchsorted` and `repeat`, this converts to LiteRT and ONNX.

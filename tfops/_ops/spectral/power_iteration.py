@@ -1,11 +1,9 @@
 """Power iteration towards the leading singular vectors of a linear map."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
-
-from tfops.raw._kernel import accumulator, kernel
 
 MAX_ITERATIONS = 100_000
 STALE = 0.05  # a jump in sigma this large, relatively, means that the weight was replaced
@@ -14,22 +12,10 @@ MOST_TO_CONVERGE = 500
 Map = Callable[[tf.Tensor], tf.Tensor]
 
 
-class Matrix:
-    """A rank-2 weight as the map M whose outputs are axis `dim`, in the dtype it iterates in."""
-
-    def __init__(self, weight: tf.Tensor, dim: int) -> None:
-        self.values = tf.cast(weight, accumulator(weight.dtype))
-        self._transposed = dim == 1
-
-    def apply(self, v: tf.Tensor) -> tf.Tensor:
-        return tf.linalg.matvec(self.values, v, transpose_a=self._transposed)
-
-    def adjoint(self, u: tf.Tensor) -> tf.Tensor:
-        return tf.linalg.matvec(self.values, u, transpose_a=not self._transposed)
-
-    def outer(self, u: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
-        """`u v'`, laid out like the weight."""
-        return v[:, None] * u if self._transposed else u[:, None] * v
+class Iteration(NamedTuple):
+    times: int
+    eps: float
+    adaptive: bool
 
 
 def rescaled(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -56,7 +42,23 @@ def or_one(x: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.equal(x, 0), tf.ones_like(x), x)
 
 
-def track(
+def iterate(apply: Map, adjoint: Map, u: tf.Tensor, v: tf.Tensor, how: Iteration) -> Any:
+    """The new `u` and `v`, as constants."""
+
+    def step(u: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        v = unit(adjoint(u), v, how.eps)
+        return unit(apply(v), u, how.eps), v
+
+    if how.adaptive:
+        vectors = _track(apply, adjoint, u, v, how.times, how.eps)
+    else:
+        vectors = repeat(step, (u, v), how.times)
+    return [
+        tf.reshape(tf.stop_gradient(x), tf.shape(y)) for x, y in zip(vectors, (u, v), strict=True)
+    ]
+
+
+def _track(
     apply: Map, adjoint: Map, u: tf.Tensor, v: tf.Tensor, times: int, eps: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Iterate `times` times, with `eps` relative to the map's scale.
@@ -81,13 +83,6 @@ def track(
     u, v = repeat(lambda u, v: step(u, v)[:2], (u, v), times - 1)
     stale = tf.abs(after - before) > STALE * after
     return _loop(lambda u, v, moving: moving, converge, (u, v, stale), MOST_TO_CONVERGE)[:2]
-
-
-@kernel
-def track_matrix(weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, times: int, eps: float) -> Any:
-    """`track` for a matrix with its outputs last."""
-    matrix = Matrix(weight, 1)
-    return track(matrix.apply, matrix.adjoint, u, v, times, eps)
 
 
 def _loop(condition: Callable[..., Any], step: Callable[..., Any], state: Any, most: int) -> Any:

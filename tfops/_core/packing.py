@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tfops.raw._kernel import with_gradient
-from tfops.raw._ladder import pad_to
-from tfops.raw._rows import splits_of, with_innermost
+from tfops._core.ladder import pad_to
+from tfops._core.op import Op
+from tfops._core.rows import splits_of, with_innermost
 
 
 def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
@@ -34,26 +34,32 @@ class Packing:
     def __init__(self, mask: tf.Tensor) -> None:
         mask = tf.reshape(mask, [-1])
         self._kept_before = splits_of(tf.cast(mask, tf.int32))
-        self._count = tf.reduce_sum(tf.cast(mask, tf.int32))
-        self._places = tf.where(mask, self._kept_before[:-1], self._count)
+        count = tf.reduce_sum(tf.cast(mask, tf.int32))
+        self._places = tf.where(mask, self._kept_before[:-1], count)
         sources = tf.range(tf.size(mask)) * tf.cast(mask, tf.int32)
-        self._sources = tf.math.unsorted_segment_sum(sources, self._places, self._count + 1)[:-1]
+        self._sources = tf.math.unsorted_segment_sum(sources, self._places, count + 1)[:-1]
 
     def pack(self, values: tf.Tensor) -> tf.Tensor:
         if not values.dtype.is_floating:
             return tf.gather(values, self._sources)
-        return with_gradient(
-            lambda x: (tf.gather(x, self._sources), ()), lambda g, _: self.unpack(g), values
-        )
+        return _PACK(values, layout=(self._sources, self._places))
 
     def unpack(self, values: tf.Tensor) -> tf.Tensor:
         """Masked steps get zeros."""
-
-        def forward(x: tf.Tensor) -> tuple[tf.Tensor, tuple[()]]:
-            return tf.gather(pad_to(x, self._count + 1), self._places), ()
-
-        return with_gradient(forward, lambda g, _: self.pack(g), values)
+        return _UNPACK(values, layout=(self._sources, self._places))
 
     def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
         splits = tf.gather(self._kept_before, x.nested_row_splits[-1])
         return with_innermost(x, self.pack(x.flat_values), splits)
+
+
+def _pack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    return tf.gather(x, sources)
+
+
+def _unpack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    return tf.gather(pad_to(x, tf.size(sources) + 1), places)
+
+
+_PACK: Op = Op(_pack, lambda g, x, *layout: _UNPACK(g, layout=layout))
+_UNPACK: Op = Op(_unpack, lambda g, x, *layout: _PACK(g, layout=layout))

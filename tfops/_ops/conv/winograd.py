@@ -3,6 +3,8 @@
 A tile of `m` outputs reads `n = m + size - 1` steps. With three small matrices it is
 `A [(B steps) @ (G filter)]`, which takes `n` matrix products where the direct way takes `m * size`.
 Tiles start afresh in each row, so rows never mix.
+
+Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016, arXiv:1509.09308.
 """
 
 import functools
@@ -10,10 +12,11 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfops.raw._kernel import kernel, with_gradient, xla_enabled
-from tfops.raw._ladder import pad_to, sizes_for, trim_to
-from tfops.raw._rows import lengths_of, slots_of, splits_of, spread
-from tfops.raw._window import Reads, Window
+from tfops._core.kernel import kernel
+from tfops._core.op import Op
+from tfops._core.precision import exact_float32
+from tfops._core.rows import grouped_slots, lengths_of, splits_of, spread
+from tfops._ops.conv.window import Reads, Window
 
 TILE = 4
 FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than the products they save
@@ -34,27 +37,20 @@ def suits(filter: tf.Tensor, window: Window) -> bool:
         and window.down > 0
         and filter.dtype == tf.float32
         and min(filter.shape[1:]) >= FEWEST_CHANNELS
-        and xla_enabled()
-        and not tf.config.get_visible_devices("GPU")
+        and exact_float32()
     )
 
 
 def convolve(x: tf.Tensor, splits: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
     """Convolve the flat values `x`."""
-    total, lengths = tf.shape(x)[0], lengths_of(splits)
+    lengths = lengths_of(splits)
     row_tiles = (lengths + (TILE - 1)) // TILE
-    tile_splits = splits_of(row_tiles)
-    size, tile_count = sizes_for(total, tf.reduce_sum(row_tiles), TILE)
-    slots, tiles = slots_of(splits, size), slots_of(tile_splits, tile_count)
+    slots, tiles = grouped_slots(x, splits, row_tiles, TILE)
     reads = Reads(tiles.step * TILE, tf.gather(splits, tiles.row), spread(lengths, tiles.row))
-    places = tf.gather(tile_splits, slots.row) * TILE + slots.step
-    result = with_gradient(
-        lambda x, filter: (_tiled_conv(x, filter, reads, places, window=window), ()),
-        lambda g, x, filter: _tiled_conv_gradient(g, x, filter, reads, places, window=window),
-        pad_to(x, size),
-        filter,
+    places = tf.gather(splits_of(row_tiles), slots.row) * TILE + slots.step
+    return Op(_tiled_conv, _tiled_conv_gradient).on_slots(
+        x, filter, size=slots.size, keep=tf.shape(x)[0], layout=(reads, places), window=window
     )
-    return trim_to(result, total)
 
 
 @functools.cache

@@ -1,4 +1,8 @@
-"""Letting a layer read other values for some of its weights, with all else as usual."""
+"""Letting a layer read other values for some of its weights, with all else as usual.
+
+`StatelessScope` is the only way to do that without assigning. Its methods, `original_scope` and
+`collect_losses` aren't documented.
+"""
 
 from collections.abc import Iterable
 from typing import Any

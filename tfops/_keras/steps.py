@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tfops.raw import _checks
-from tfops.raw._packing import Packing, as_padded, as_rows
-from tfops.raw._rows import checked_splits
+from tfops._core import checks
+from tfops._core.packing import Packing, as_padded, as_rows
+from tfops._core.rows import checked_splits
 
 
 class Steps:
@@ -39,33 +38,19 @@ class Steps:
         return self._inputs.with_flat_values(values)
 
 
-class _MaskReader(keras.Layer):
-    """Keras hands a tensor's mask to layers, and has no other public way to read it."""
-
-    def call(self, inputs: Any, mask: Any = None) -> Any:
-        return mask
-
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
-        return None
-
-
-def mask_of(x: Any) -> Any:
-    return _MaskReader(name="mask_reader", autocast=False)(x)
-
-
 def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
     """Return `x` once it is known to have the rows and steps of `like`."""
     rule = f"`{name}` must have the rows and steps of {like_name}"
     ranks = [y.ragged_rank if isinstance(y, tf.RaggedTensor) else 0 for y in (x, like)]
     if ranks[0] != ranks[1] or x.shape.rank < 2:
-        forms = [f"{'ragged' if rank else 'dense'}" for rank in ranks]
+        forms = ["ragged" if rank else "dense" for rank in ranks]
         raise ValueError(
             f"{rule}. Received: {forms[0]} shape {x.shape} for {forms[1]} shape {like.shape}"
         )
     if not ranks[0]:
         found, wanted = tf.shape(x)[:2], tf.shape(like)[:2]
         fits = tf.reduce_all(tf.equal(found, wanted))
-        return _checks.require(x, fits, rule + ". Received: {} for {}", found, wanted)
+        return checks.require(x, fits, rule + ". Received: {} for {}", found, wanted)
     found, wanted = (
         tf.concat([tf.cast(splits, tf.int32) for splits in y.nested_row_splits], 0)
         for y in (x, like)
@@ -75,7 +60,7 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
         tf.equal(tf.concat([found, wanted], 0), tf.concat([wanted, found], 0))
     )
     message = rule + ". Received: row splits {} for {}"
-    return x.with_flat_values(_checks.require(x.flat_values, fits, message, found, wanted))
+    return x.with_flat_values(checks.require(x.flat_values, fits, message, found, wanted))
 
 
 def _flat_mask(inputs: Any, mask: Any) -> tf.Tensor:

@@ -1,0 +1,175 @@
+"""Each behaviour of Keras that `tfops/_keras/quirks` relies on. A failure means that it changed."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers as L
+
+from tests.helpers import assert_close, normal
+from tfops._keras.quirks import building, cells, copying, lora, masks
+from tfops._keras.quirks.activity import OwnActivityLoss
+from tfops._keras.quirks.signatures import take_signatures
+from tfops._keras.quirks.sublayers import own_weights, sublayers
+from tfops._keras.quirks.substitution import Substitution
+
+IDS = np.array([[1, 2, 0]])
+
+
+def test_a_hidden_activity_regularizer_is_not_applied_and_a_visible_one_is():
+    class Hiding(OwnActivityLoss):
+        def call(self, x):
+            return x
+
+    hiding, showing = Hiding(activity_regularizer="l2"), L.Identity(activity_regularizer="l2")
+    hiding(normal(1, 2)), showing(normal(1, 2))
+    assert (len(hiding.losses), len(showing.losses)) == (0, 1)
+    assert isinstance(hiding._step_regularizer, keras.regularizers.L2)
+
+
+@pytest.mark.parametrize("forged", [True, False])
+def test_shapes_masks_and_training_are_routed_by_signature(forged):
+    class Inner(keras.Layer):
+        def build(self, query_shape, value_shape): ...
+        def call(self, query, value, value_mask=None): ...
+
+    class Spy(keras.Layer):
+        def __init__(self):
+            if forged:
+                take_signatures(self, Inner())
+            super().__init__()
+            self.supports_masking = True
+
+        def build(self, *args, **kwargs):
+            seen.update(kwargs)
+
+        def call(self, *args, **kwargs):
+            seen.update(kwargs)
+            return args[0]
+
+    class Outer(keras.Layer):
+        def call(self, ids, training=None):
+            return spy(tf.ones([1, 2]), embed(ids))
+
+    seen, spy, embed, outer = {}, Spy(), L.Embedding(3, 2, mask_zero=True), Outer()
+    outer.built = True
+    outer(IDS, training=True)
+    routed = {"query_shape", "value_shape", "value_mask", "training"}
+    assert seen.keys() & routed == (routed if forged else set())
+
+
+def test_a_substitution_passes_on_assignments_losses_and_the_enclosing_scope():
+    a, b, count = (keras.Variable(0.0) for _ in range(3))
+    layer = L.ActivityRegularization(l1=1.0)
+    with Substitution([(a, tf.constant(2.0))]) as scope:
+        count.assign(a + 1)
+        layer(np.ones((1, 2)))
+    assert (float(a), float(count), list(map(float, scope.losses))) == (0, 3, [2])
+
+    outer = keras.StatelessScope([(b, 5.0)], collect_losses=True)
+    with outer, Substitution([(a, tf.constant(2.0))]) as scope:
+        count.assign(a + b)
+        layer(np.ones((1, 2)))
+    assert (float(count), float(outer.get_current_value(count))) == (3, 7)
+    assert (len(outer.losses), len(scope.losses)) == (1, 0)
+
+
+def test_a_users_sublayers_come_in_the_order_of_assignment():
+    layer = keras.Layer()
+    layer.z = None
+    layer.m = L.Dense(1, name="first")
+    layer.many = {"b": L.Dense(1, name="second"), "a": L.Dense(1, name="third")}
+    layer.z = [L.Dense(1, name="fourth")]
+    assert [x.name for x in sublayers(layer)] == ["first", "second", "third", "fourth"]
+
+
+ATTENTION = ["query", "key", "value", "attention_output"]
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments", "expected"),
+    [
+        (lambda: L.Bidirectional(L.GRU(2, name="x")), 1, ["forward_x", "backward_x"]),
+        (lambda: L.MultiHeadAttention(1, 2), 2, ATTENTION),
+        (lambda: L.GroupQueryAttention(2, 2, 1), 2, ATTENTION),
+    ],
+)
+def test_the_order_in_keras_layers_holds_however_keras_assigns_them(make, arguments, expected):
+    layer = make()
+    layer(*[normal(1, 2, 2)] * arguments)
+    for _ in range(2):
+        assert [x.name for x in sublayers(layer) if x.weights] == expected
+        layer._layers.reverse()
+
+
+def test_the_order_of_a_layers_own_weights():
+    cell, separable = L.LSTMCell(2), L.SeparableConv1D(2, 1)
+    cell.build((None, 2)), separable.build((None, 2, 2))
+    assert [w.name for w in own_weights(cell)] == ["kernel", "recurrent_kernel", "bias"]
+    assert [w.name for w in own_weights(separable)][:2] == ["depthwise_kernel", "pointwise_kernel"]
+
+
+def test_a_mask_can_be_read_also_where_a_replayed_one_hides_it():
+    x = L.Embedding(3, 2, mask_zero=True)(IDS)
+    for found in (masks.mask_of(x), masks.first_mask(x, [None, None])):
+        np.testing.assert_array_equal(found, IDS > 0)
+    assert masks.mask_of(tf.ones([1, 2])) is None
+
+
+@pytest.mark.parametrize(
+    ("make", "name"), [(lambda: L.Dense(3), "kernel"), (lambda: L.Embedding(4, 3), "embeddings")]
+)
+def test_where_lora_keeps_its_factors(make, name):
+    layer = make()
+    layer.build((None, 4))
+    weight = layer.weights[0]
+    alpha = (
+        {"lora_alpha": 6} if "lora_alpha" in inspect.signature(layer.enable_lora).parameters else {}
+    )
+    layer.enable_lora(2, b_initializer="ones", **alpha)
+    assert [w.shape for w in lora.factors(layer, weight)] == [(4, 2), (2, 3)]
+    assert sum(map(lora.is_factor, layer.weights)) == 2
+    assert_close(lora.with_update(layer, weight), getattr(layer, name))
+
+
+def test_a_cell_keeps_its_dropout_mask_until_it_is_reset():
+    cell, x, state = L.GRUCell(8, dropout=0.5), normal(4, 8), [normal(4, 8)]
+    first, second = (cell(x, state, training=True)[0] for _ in range(2))
+    assert_close(first, second, 0)
+    cells.reset_dropout(cell)
+    assert np.abs(cell(x, state, training=True)[0] - first).max() > 1e-2
+    wrapper = keras.Layer()
+    cells.pass_for_cell(wrapper, cell)
+    assert (wrapper.state_size, wrapper.output_size) == (8, 8)
+
+
+@pytest.mark.filterwarnings("ignore:`build\\(\\)` was called on layer")
+def test_the_default_build_records_the_shape_and_leaves_the_sublayers():
+    class Block(keras.Layer):
+        def call(self, x):
+            return self.dense(x)
+
+    layer = Block()
+    layer.dense = L.Dense(2)
+    layer.build((None, 3))
+    assert (building.built_shape(layer), building.fully_built(layer)) == ((None, 3), False)
+    building.finish_building(layer)
+    assert layer.dense.kernel.shape == (3, 2)
+
+
+def test_a_rebuilt_graph_keeps_its_ragged_inputs():
+    x = keras.Input((None,), ragged=True)
+    model = keras.Model(x, L.Identity()(x))
+    assert copying.is_graph(model)
+    assert not copying.is_graph(keras.Model())
+    assert copying.rebuild(model, lambda layer: layer, {}).input.ragged
+
+
+def test_normalization_computes_with_copies_of_its_weights():
+    layer, copy, x = L.Normalization(), L.Normalization(), 3 + normal(8, 2)
+    layer.adapt(x)
+    copy.build(x.shape)
+    copying.copy_state(layer, copy, {})
+    assert_close(copy(x), layer(x))

@@ -1,0 +1,101 @@
+"""The tables of `docs/porting.md`. Paddle's side is recorded; PyTorch's is its definition."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests import references
+from tests.helpers import as_list, assert_close, normal, rows
+from tests.raw.test_paddle import CASES
+from tfops import layers
+
+
+def recorded(op, keep=lambda case: True, every=1):
+    names = [name for name, case in CASES.items() if name.startswith(op) and keep(case)]
+    assert names
+    return pytest.mark.parametrize("case", [pytest.param(CASES[x], id=x) for x in names[::every]])
+
+
+def ragged(case):
+    return tf.RaggedTensor.from_row_splits(case["x"], case["row_splits"])
+
+
+def ported(layer, inputs, *weights):
+    layer(inputs)
+    getattr(layer, "layer", layer).set_weights(weights)
+    return layer(inputs)
+
+
+@recorded("sequence_conv", lambda case: "padding_data" not in case, every=5)
+def test_paddle_sequence_conv(case):
+    size, filters = case["context_length"], case["filter"].shape[1]
+    layer = layers.SequenceConv(filters, size, context_start=case["context_start"], use_bias=False)
+    found = ported(layer, ragged(case), case["filter"].reshape(size, -1, filters))
+    assert_close(found.values, case["out"])
+
+
+@recorded("sequence_pool")
+def test_paddle_sequence_pool(case):
+    assert_close(layers.SequencePool(case["pool_type"])(ragged(case)), case["out"])
+
+
+@recorded("tree_conv", every=2)
+def test_paddle_tree_conv(case):
+    units, filters = case["filter"].shape[2:]
+    layer = layers.TreeConv(units, filters, max_depth=case["max_depth"], activation="tanh")
+    inputs, bias = [case["nodes_vector"], case["edge_set"]], normal(filters)
+    found = ported(layer, inputs, case["filter"], np.broadcast_to(bias, [units, filters]))
+    real = np.arange(found.shape[1]) <= (case["edge_set"][:, :, 0] > 0).sum(1)[:, None]
+    assert_close(found[real], np.tanh(case["out"] + bias)[real])
+
+
+@recorded("shuffle_channel")
+def test_paddle_and_pytorch_shuffle(case):
+    layer = layers.ShuffleChannel(case["group"], data_format="channels_first")
+    assert_close(layer(case["x"]), case["out"])
+
+
+def test_paddle_reshape_of_each_step():
+    x = rows([2, 0, 1], 6)
+    assert_close(layers.RaggedReshape((-1, 2))(x), references.reshape(as_list(x), [0, -1, 2]))
+
+
+@pytest.mark.parametrize(("dim", "axis"), [(0, None), (0, -1), (1, -2)])
+def test_dim_becomes_the_same_axis_of_the_new_layout(dim, axis):
+    weight = normal(5, 4, 3, 2)
+
+    def sigma(axis):
+        layer = layers.SpectralNorm(keras.layers.Conv2D(5, (3, 2), use_bias=False), axis=axis)
+        ported(layer, normal(1, 3, 3, 4), weight.transpose(2, 3, 1, 0))
+        return float(layer.sigma["kernel"])
+
+    expected = np.linalg.norm(references.as_matrix(weight, dim), 2)
+    assert sigma(axis) == pytest.approx(expected, rel=1e-4)
+    assert sigma(dim) != pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dense_weight_has_one_sigma(axis):
+    weight, x = normal(3, 4), normal(2, 4)  # PyTorch's [out, in]
+    layer = layers.SpectralNorm(keras.layers.Dense(3, use_bias=False), axis=axis)
+    assert_close(ported(layer, x, weight.T), x @ weight.T / np.linalg.norm(weight, 2))
+
+
+@pytest.mark.parametrize(
+    ("zeros", "stride", "dilation", "placing"),
+    [(0, 2, 1, {"padding": "valid"}), (0, 1, 2, {"padding": "valid"})]
+    + [(1, stride, 1, {"context_start": -1}) for stride in (1, 2)],
+)
+def test_pytorch_conv1d(zeros, stride, dilation, placing):
+    weight, x = normal(5, 2, 3), rows([8, 5], 2)  # [out, in, size]
+
+    def conv1d(row):
+        row = np.pad(row, [(zeros, zeros), (0, 0)])
+        firsts = range(0, len(row) - 2 * dilation, stride)
+        return np.array([np.einsum("oik,ki->o", weight, row[t::dilation][:3]) for t in firsts])
+
+    layer = layers.SequenceConv(
+        5, 3, strides=stride, dilation_rate=dilation, use_bias=False, **placing
+    )
+    assert_close(ported(layer, x, weight.transpose(2, 1, 0)), list(map(conv1d, as_list(x))))

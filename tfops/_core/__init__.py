@@ -1,0 +1,1 @@
+"""TensorFlow only: checks, row layout, masks, and the one way that a kernel is run."""

@@ -1,0 +1,101 @@
+"""Exporting a model, ragged or not, as a SavedModel over plain tensors."""
+
+import os
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops._core.precision import exporting
+from tfops._export.saving import save
+from tfops._export.signature import assemble, leaf_names, plain_specs, plain_tensors, unique
+from tfops._export.specs import input_specs
+
+
+class _Root(tf.Module):
+    """The loaded object. `tf.Module` works these two out as properties, which aren't saved."""
+
+    variables: Any = None
+    trainable_variables: Any = None
+
+
+def export_saved_model(
+    model: keras.Model, path: str | os.PathLike[str], *, input_signature: Any = None
+) -> None:
+    """Write a SavedModel that runs without tfops or Keras.
+
+    Its `serving_default` signature holds plain named tensors. A ragged `x` becomes `x_values` and
+    `x_row_splits` (int64), with `x_row_splits_1` and so on for nested rows. Inputs and outputs are
+    named by their dictionary keys. Other inputs take the name of their `keras.Input`, and other
+    outputs are `output_0`, `output_1`... The loaded object also has `serve`, which takes the
+    model's own inputs, and `trainable_variables`.
+
+    Args:
+        model: A built model. It is exported with `training=False`.
+        path: The directory to write. If the export fails, an earlier one there stays whole.
+        input_signature: `tf.TensorSpec`s and `tf.RaggedTensorSpec`s, nested like the model's input.
+            A model with no `keras.Input` records only its input shapes. Without this argument,
+            ragged rows of single values are taken for int32 ids, and everything else for floats.
+
+    >>> x = keras.Input((None, 1), ragged=True, name="x")
+    >>> tfops.export_saved_model(keras.Model(x, tfops.layers.SequencePool("sum")(x)), "summer")
+    >>> serve = tf.saved_model.load("summer").signatures["serving_default"]
+    >>> splits = tf.constant([0, 2, 3], tf.int64)
+    >>> serve(x_values=tf.ones([3, 1]), x_row_splits=splits)["output_0"].numpy().tolist()
+    [[2.0], [1.0]]
+    """
+    if not isinstance(model, keras.Model) or not model.built:
+        raise ValueError(
+            f"`model` must be a built Keras model; call it on a batch first. Received: {model!r}"
+        )
+    path = os.fspath(path)
+    specs, given_names = input_specs(model) if input_signature is None else (input_signature, None)
+    flat_specs = tf.nest.flatten(specs)
+    if not all(isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec) for spec in flat_specs):
+        raise TypeError(
+            "`input_signature` must hold `tf.TensorSpec`s and `tf.RaggedTensorSpec`s. "
+            f"Received: {input_signature!r}"
+        )
+    names = leaf_names(
+        specs, given_names or [getattr(spec, "name", None) for spec in flat_specs], "input"
+    )
+    arguments = unique(
+        [
+            part
+            for name, spec in zip(names, flat_specs, strict=True)
+            for part in plain_specs(name, spec)
+        ]
+    )
+
+    @tf.function(input_signature=[specs], autograph=False)
+    def serve(inputs: Any) -> Any:
+        with exporting():
+            return model(inputs, training=False)
+
+    @tf.function(input_signature=list(arguments.values()), autograph=False)
+    def serving_default(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        remaining = iter(tensors)
+        inputs = [assemble(*pair, remaining) for pair in zip(names, flat_specs, strict=True)]
+        outputs = serve(tf.nest.pack_sequence_as(specs, inputs))
+        flat = tf.nest.flatten(outputs)
+        named = zip(leaf_names(outputs, [None] * len(flat), "output"), flat, strict=True)
+        return unique([part for name, x in named for part in plain_tensors(name, x)])
+
+    try:
+        signature = serving_default.get_concrete_function()
+    except Exception as error:
+        error.add_note(f"The model was traced on {specs}. To change that, pass `input_signature`.")
+        raise
+    # Tracking the model itself would make TensorFlow trace it again, on dense tensors.
+    root = _Root()
+    root.serve = serve
+    root.variables = list(signature.variables)
+    root.trainable_variables = [variable.value for variable in model.trainable_variables]
+    root.tables = _resources(model)
+    save(root, {"serving_default": signature}, path)
+
+
+def _resources(model: keras.Model) -> list[Any]:
+    """The model's lookup tables, which a SavedModel must hold beside the variables."""
+    resource = tf.saved_model.experimental.TrackableResource
+    return [x for x in tf.train.TrackableView(model).descendants() if isinstance(x, resource)]

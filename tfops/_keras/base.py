@@ -1,0 +1,60 @@
+"""What every layer and loss shares, and the base of the layers over steps."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops._core.precision import accumulator
+from tfops._keras.quirks.activity import OwnActivityLoss
+from tfops._keras.shapes import Shape, is_ragged
+
+register = keras.saving.register_keras_serializable(package="tfops")
+
+
+def check_backend(owner: object) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"{type(owner).__name__} needs Keras's TensorFlow backend: set "
+            "KERAS_BACKEND=tensorflow before importing Keras. "
+            f"Received: the backend {keras.backend.backend()!r}"
+        )
+
+
+class StepLayer(OwnActivityLoss):
+    """A layer over the steps of a ragged batch, or of a padded one with a mask."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        check_backend(self)
+        super().__init__(**kwargs)
+        self.supports_masking = True
+        # On a GPU, Keras would compile the whole step, again for each new total length.
+        self.supports_jit = False
+
+    def _features(self, shape: Shape, built_for: int | None = None) -> int:
+        if len(shape) < 3 or shape[-1] is None:
+            raise ValueError(
+                f"The input of `{self.name}` must have shape [rows, steps, features], with a fixed "
+                "number of features; `tf.ragged.constant` leaves the features ragged unless it is "
+                f"given `ragged_rank=1`. Received: shape {tuple(shape)}"
+            )
+        if built_for not in (None, shape[-1]):
+            raise ValueError(
+                f"The input of `{self.name}` must have the {built_for} features that it was built "
+                f"for, on the last axis. Received: shape {tuple(shape)}"
+            )
+        return shape[-1]
+
+    def _penalise(self, outputs: tf.Tensor | tf.RaggedTensor) -> None:
+        """Add the activity loss of the real steps, over the number of rows."""
+        if self._step_regularizer is not None:
+            ragged = isinstance(outputs, tf.RaggedTensor)
+            values = outputs.flat_values if ragged else outputs
+            loss = self._step_regularizer(tf.cast(values, accumulator(values.dtype)))
+            rows = outputs.nrows() if ragged else tf.shape(outputs)[0]
+            self.add_loss(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
+
+    def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
+        shape = self.compute_output_shape(keras.tree.map_structure(lambda x: x.shape, inputs))
+        ragged = is_ragged(keras.tree.flatten(inputs)[0])
+        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)

@@ -1,0 +1,31 @@
+"""Reading the shapes of real and symbolic batches."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+Shape = tuple[int | None, ...]
+
+
+def symbolic(x: Any) -> Any:
+    """A `KerasTensor` like the tensor or array `x`. Anything else is returned as it is."""
+    if not (tf.is_tensor(x) or isinstance(x, keras.KerasTensor) or hasattr(x, "__array__")):
+        return x
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    return keras.KerasTensor(tuple(x.shape), dtype, ragged=is_ragged(x))
+
+
+def is_ragged(x: Any) -> bool:
+    return isinstance(x, tf.RaggedTensor) or getattr(x, "ragged", False)
+
+
+def last_open_axis(shape: Shape) -> int:
+    """The last axis after the batch that has no fixed size, or 0. In a ragged batch, the steps."""
+    return max((axis for axis, size in enumerate(shape) if size is None), default=0)
+
+
+def split_shape(shape: Shape) -> tuple[Shape, Shape]:
+    """The axes of the rows and steps, and those of one step."""
+    first = max(last_open_axis(shape), 1) + 1
+    return tuple(shape[:first]), tuple(shape[first:])

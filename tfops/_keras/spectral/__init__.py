@@ -1,0 +1,1 @@
+"""What SpectralNorm knows about the layers that it wraps."""

@@ -1,0 +1,132 @@
+"""A weight as the linear map whose norm is taken: a matrix, or a convolution on a whole input."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+
+from tfops import raw
+from tfops._keras.filter_layer import FilterLayer
+from tfops._keras.quirks.building import built_shape
+from tfops._keras.spectral.targets import DEPTHWISE, SEPARABLE, TRANSPOSED, Target
+
+CONVOLUTIONS = (
+    *(keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D),
+    *TRANSPOSED,
+    *DEPTHWISE,
+    *SEPARABLE,
+)
+
+
+class LinearMap(Protocol):
+    """`u` lies among the map's outputs and `v` among its inputs."""
+
+    target: Target
+    sizes: tuple[int, int]
+
+    def normalise(self, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+        """The result of the raw op on the target's present value."""
+
+
+class MatrixMap:
+    """The weight as a matrix from its other axes to its output `axes`."""
+
+    def __init__(self, target: Target, axes: Sequence[int]) -> None:
+        self.target, self._axes, shape = target, axes, tuple(target.variable.shape)
+        outputs = math.prod(shape[axis] for axis in axes)
+        self.sizes = (outputs, math.prod(shape) // outputs)
+
+    def normalise(self, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+        return raw.spectral_norm(self.target.value(), u, v, dim=self._axes, **options)
+
+
+class ConvolutionMap:
+    """A convolution, without bias or activation, on one input of the size it was built for.
+
+    A separable convolution is one map, which its pointwise kernel scales.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target, layer = target, target.owner
+        self.input_shape = (1, *built_shape(layer)[1:])
+        if None in self.input_shape:
+            raise ValueError(
+                "`operator_norm=True` needs a fixed input size. "
+                f"Received: shape {(None, *self.input_shape[1:])} for the layer `{layer.name}`"
+            )
+        output_shape = layer.compute_output_shape(self.input_shape)
+        self.sizes = (math.prod(output_shape), math.prod(self.input_shape))
+        self._traced = tf.function(self._normalise, autograph=False)
+
+    def normalise(self, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+        layer = self.target.owner
+        fixed = (
+            [tf.convert_to_tensor(layer.depthwise_kernel)] if isinstance(layer, SEPARABLE) else []
+        )
+        arguments = (self.target.value(), u, v, *fixed)
+        # Always a graph, whatever `run_functions_eagerly` says: the adjoint of an eager operator
+        # needs a tape, and in a variable's initializer all tapes are paused.
+        return self._traced.get_concrete_function(*arguments, **options)(*arguments, **options)
+
+    def _normalise(
+        self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *fixed: tf.Tensor, **options: Any
+    ) -> Any:
+        operator = functools.partial(self._apply, [tf.cast(x, u.dtype) for x in fixed])
+        return raw.operator_norm(weight, u, v, operator, **options)
+
+    def _apply(self, depthwise: list[tf.Tensor], weight: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
+        layer, x = self.target.owner, tf.reshape(v, self.input_shape)
+        options = {
+            "strides": layer.strides,
+            "padding": layer.padding,
+            "data_format": layer.data_format,
+            "dilation_rate": layer.dilation_rate,
+        }
+        if layer.padding == "causal":
+            padding = [[0, 0], [0, 0], [0, 0]]
+            axis = 1 if layer.data_format == "channels_last" else 2
+            padding[axis][0] = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
+            x, options["padding"] = tf.pad(x, padding), "valid"
+        if isinstance(layer, TRANSPOSED):
+            y = keras.ops.conv_transpose(x, weight, output_padding=layer.output_padding, **options)
+        elif isinstance(layer, SEPARABLE):
+            y = keras.ops.separable_conv(x, *depthwise, weight, **options)
+        elif isinstance(layer, DEPTHWISE):
+            y = keras.ops.depthwise_conv(x, weight, **options)
+        else:
+            y = keras.ops.conv(x, weight, **options)
+        return tf.reshape(y, [self.sizes[0]])
+
+
+def linear_maps(
+    targets: Sequence[Target], axis: tuple[int, ...] | None, operator_norm: bool
+) -> list[LinearMap]:
+    maps: list[LinearMap] = []
+    for target in targets:
+        layer, rank = target.owner, len(target.variable.shape)
+        if operator_norm and isinstance(layer, CONVOLUTIONS):
+            pointwise = any(k.owner is layer and k is not target for k in targets)
+            if target.variable.name != "depthwise_kernel":
+                maps.append(ConvolutionMap(target))
+            elif not pointwise:
+                raise ValueError(
+                    "`operator_norm=True` scales a separable convolution by its pointwise kernel, "
+                    "which `weight_names` must include. Received: only `depthwise_kernel`"
+                )
+            continue
+        if operator_norm and (isinstance(layer, FilterLayer) or hasattr(layer, "kernel_size")):
+            raise ValueError(
+                "`operator_norm=True` needs one of Keras's plain convolutions, on inputs of a "
+                f"fixed size. Received: the {type(layer).__name__} `{layer.name}`"
+            )
+        axes = target.output_axes() if axis is None else axis
+        if any(not -rank <= a < rank for a in axes) or len({a % rank for a in axes}) != len(axes):
+            raise ValueError(
+                f"`axis` must name distinct axes of each weight. Received: axis={axis} for "
+                f"`{'/'.join(target.path)}` of shape {tuple(target.variable.shape)}"
+            )
+        maps.append(MatrixMap(target, [a % rank for a in axes]))
+    return maps

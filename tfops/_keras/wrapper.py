@@ -1,0 +1,24 @@
+"""The base of the layers that wrap another."""
+
+from typing import Any, Self
+
+import keras
+
+
+def check_layer(layer: Any) -> keras.Layer:
+    if not isinstance(layer, keras.Layer):
+        raise TypeError(f"`layer` must be a Keras layer. Received: layer={layer!r}")
+    return layer
+
+
+class Wrapper(keras.Layer):
+    """Saves and restores `layer` with its own config."""
+
+    layer: keras.Layer
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})

@@ -1,0 +1,1 @@
+"""The maths of each op, on arguments that are already checked."""

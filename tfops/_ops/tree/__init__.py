@@ -1,0 +1,1 @@
+"""Tree-based convolution (Mou et al. 2016)."""

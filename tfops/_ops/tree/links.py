@@ -1,0 +1,102 @@
+"""Reading parents or an edge set as a `Forest`."""
+
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.rows import checked_splits, lengths_of, slots_of, spread
+from tfops._ops.tree.forest import Forest, link
+from tfops._ops.tree.validation import report_edges, report_parents, require_rows, same_rows
+
+
+def from_parents(nodes: tf.RaggedTensor, parents: tf.RaggedTensor, validate: bool) -> Forest:
+    splits = checked_splits("nodes", nodes)
+    values = checks.ids("parents", parents.flat_values)
+    own_splits = checked_splits("parents", parents)
+    own_splits = same_rows(own_splits, "parents", tf.size(own_splits) - 1, tf.size(splits) - 1)
+    lengths, given = lengths_of(splits), lengths_of(own_splits)
+    unequal = tf.not_equal(lengths, given)
+    if validate:
+        splits = require_rows(
+            splits,
+            unequal,
+            "`parents` must have one entry for each node, so rows of equal length. "
+            "Received: tree {} has {} nodes and {} parents",
+            lengths,
+            given,
+        )
+    slots = slots_of(nodes.flat_values, splits)
+    # Read row by row, so that a row of the wrong length doesn't shift the parents of later ones.
+    real = slots.step < spread(tf.minimum(lengths, given), slots.row)
+    places = tf.where(real, tf.gather(own_splits, slots.row) + slots.step + 1, 0)
+    parent = tf.gather(tf.concat([[-1], values], 0), places)
+    child = tf.where(real, slots.step, -1)
+    rejected = spread(tf.cast(unequal, tf.int32), slots.row)
+    forest, faults = link(parent, child, slots, rejected, validate=validate)
+    return report_parents(forest, faults) if validate else forest
+
+
+def node_mask(nodes: tf.Tensor, edge_set: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+    """The first `edges + 1` nodes of each padded tree, among those that `mask` leaves."""
+    edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.shape(nodes)[0])
+    edges = _count(_is_edge(edge_set))[:, None]
+    if mask is None:
+        return tf.range(tf.shape(nodes)[1]) <= edges
+    return mask & (tf.cumsum(tf.cast(mask, tf.int32), 1, exclusive=True) <= edges)
+
+
+def check_edge_set(value: object) -> tf.Tensor:
+    if isinstance(value, tf.RaggedTensor):
+        value = value.to_tensor()
+    edge_set = checks.ids("edge_set", checks.dense("edge_set", value))
+    if not edge_set.shape.is_compatible_with([None, None, 2]):
+        raise ValueError(
+            f"`edge_set` must have shape [batch, edges, 2]. Received: shape {edge_set.shape}"
+        )
+    return tf.ensure_shape(edge_set, [None, None, 2])
+
+
+def from_edges(nodes: tf.RaggedTensor, edge_set: tf.Tensor, validate: bool) -> Forest:
+    """A row with no nodes may go with no edges."""
+    splits = checked_splits("nodes", nodes)
+    lengths = lengths_of(splits)
+    edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.size(lengths))
+    is_edge = _is_edge(edge_set)
+    edges = _count(is_edge)
+    halves = _count(is_edge & (tf.equal(edge_set[:, :, 0], 0) | tf.equal(edge_set[:, :, 1], 0)))
+    unequal = tf.not_equal(tf.maximum(lengths, 1), edges + 1)
+    if validate:
+        splits = require_rows(
+            splits,
+            halves > 0,
+            "In `edge_set`, node ids start at 1, and 0 appears only in the padding (0, 0). "
+            "Received: tree {} has {} edges with exactly one 0",
+            halves,
+        )
+        splits = require_rows(
+            splits,
+            unequal,
+            "`edge_set` must have one edge fewer than its tree has nodes. "
+            "Received: tree {} has {} nodes and {} edges",
+            lengths,
+            edges,
+        )
+    slots = slots_of(nodes.flat_values, splits)
+    # List each tree's edges, in order, in the slots of its nodes. The others add zeros to slot 0.
+    order = tf.cumsum(tf.cast(is_edge, tf.int32), 1, exclusive=True)
+    kept = tf.cast(is_edge & (order < lengths[:, None]), tf.int32)
+    places = tf.reshape((splits[:-1, None] + order) * kept, [-1])
+    listed = tf.reshape(edge_set * kept[:, :, None], [-1, 2])
+    parent, child = tf.unstack(
+        tf.math.unsorted_segment_sum(listed, places, slots.size) - 1, 2, axis=1
+    )
+    rejected = spread(tf.cast(unequal, tf.int32) + halves, slots.row)
+    forest, faults = link(parent, child, slots, rejected, validate=validate)
+    return report_edges(forest, faults) if validate else forest
+
+
+def _is_edge(edge_set: tf.Tensor) -> tf.Tensor:
+    return tf.not_equal(edge_set[:, :, 0], 0) | tf.not_equal(edge_set[:, :, 1], 0)
+
+
+def _count(flags: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(flags, tf.int32), 1)
