@@ -18,7 +18,13 @@ import with_tensorflow
 import workloads
 
 NAMES = [*workloads.SEQUENCES, *workloads.TREES, *workloads.KERNELS, *workloads.IMAGES]
-PEERS = {"Paddle": "#0072b2", "PyTorch": "#e69f00", "usual TensorFlow": "#cc79a7", "floor": "#999"}
+PEERS = {
+    "0.1.0": "#009e73",
+    "Paddle": "#0072b2",
+    "PyTorch": "#e69f00",
+    "usual TensorFlow": "#cc79a7",
+    "floor": "#999",
+}
 BATCHES = 8
 
 
@@ -67,7 +73,11 @@ def check_equal(peer: str, results: Any, expected: Any, arrays: dict[str, np.nda
 
 def measure(name: str, paddle: list[Paddle], rounds: int) -> dict[str, float]:
     """Median milliseconds. In each round, every contender in turn runs the stream of batches."""
-    contenders = {"tfops": with_tensorflow.ours, "usual TensorFlow": with_tensorflow.usual}
+    contenders = {
+        "tfops": with_tensorflow.ours,
+        "0.1.0": with_tensorflow.released,
+        "usual TensorFlow": with_tensorflow.usual,
+    }
     if importlib.util.find_spec("torch"):
         contenders["PyTorch"] = importlib.import_module("with_torch").pytorch
     contenders["floor"] = with_tensorflow.floor
@@ -108,7 +118,7 @@ def table_row(name: str, ms: dict[str, float]) -> str:
             return "" if peer == "Paddle" and "_last" in name else "skipped"
         if peer == "floor":
             return f"{ms[peer]:.3g} | {ms['tfops'] / ms[peer]:.2f}"
-        return f"{ms[peer]:.{decimals(ms[peer])}f} ({ms[peer] / ms['tfops']:.1f}x)"
+        return f"{ms[peer]:.{decimals(ms[peer])}f} ({ms[peer] / ms['tfops']:.2f}x)"
 
     cells = [name, f"{ms['tfops']:.3g}", *map(cell, PEERS)]
     return f"| {' | '.join(cells)} |"
@@ -122,7 +132,7 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
         rows = [(i, ms[peer] / ms["tfops"]) for i, ms in enumerate(results.values()) if peer in ms]
         if rows:
             places, ratios = np.transpose(rows)
-            bars = axes.barh(places + 0.21 * (offset - 1.5), ratios - 1, 0.2, 1, color=colour)
+            bars = axes.barh(places + 0.17 * (offset - 2), ratios - 1, 0.16, 1, color=colour)
             bars.set_label(peer)
             axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=1)
@@ -131,7 +141,7 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_yticks(range(len(results)), results)
     axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -145,7 +155,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {NAMES}")
 
-    print(f"| Workload | tfops, ms | {' | '.join(PEERS)} | Of the floor |\n{'|---' * 7}|")
+    print(f"| Workload | tfops, ms | {' | '.join(PEERS)} | Of the floor |\n{'|---' * 8}|")
     results = {}
     for name in arguments.names:
         # Neither one thread nor all is always the faster, so the faster counts.

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import release
 import tensorflow as tf
 import workloads
 from workloads import IMAGES, KERNELS, SEQUENCES, TREES
 
-from tfops import raw
+import tfops
 
 Arrays = dict[str, np.ndarray]
 Prepare = Callable[[Arrays], Callable[[], Any]]
@@ -58,7 +59,13 @@ def pick_padded(arrays: Arrays) -> list[Any]:
     return [*(workloads.padded(arrays[key], arrays["splits"]) for key in "gx"), arrays["w"]]
 
 
-def ours(name: str) -> Prepare:
+def released(name: str) -> Prepare:
+    return ours(name, release.load())
+
+
+def ours(name: str, package: Any = tfops) -> Prepare:
+    raw = package.raw
+
     def rows(values: tf.Tensor, splits: tf.Tensor) -> tf.RaggedTensor:
         return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
