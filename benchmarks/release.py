@@ -14,7 +14,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 @functools.cache
 def load() -> ModuleType:
-    """The package as `tfops_release`. It is read from this clone's history."""
+    """The package as `tfops_release`. It is read from git, so the clone must not be shallow."""
 
     def git(*arguments: str) -> str:
         root = Path(__file__).parents[1]

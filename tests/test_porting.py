@@ -1,4 +1,4 @@
-"""The tables of `docs/porting.md`. Paddle's side is recorded; PyTorch's is its definition."""
+"""The recipes of `docs/porting.md`. Paddle's side is recorded; PyTorch's is its definition."""
 
 import keras
 import numpy as np
@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests import references
 from tests.helpers import as_list, assert_close, normal, rows
 from tests.raw.test_paddle import CASES
-from tfops import layers
+from tfops import layers, raw
 
 
 def recorded(op, keep=lambda case: True, every=1):
@@ -37,7 +37,10 @@ def test_paddle_sequence_conv(case):
 
 @recorded("sequence_pool")
 def test_paddle_sequence_pool(case):
-    assert_close(layers.SequencePool(case["pool_type"])(ragged(case)), case["out"])
+    x, layer = ragged(case), layers.SequencePool(case["pool_type"], pad_value=7.0)
+    empty = x.row_lengths().numpy()[:, None] == 0
+    assert empty.any()
+    assert_close(layer(x), np.where(empty, 7, case["out"]))
 
 
 @recorded("tree_conv", every=2)
@@ -50,10 +53,24 @@ def test_paddle_tree_conv(case):
     assert_close(found[real], np.tanh(case["out"] + bias)[real])
 
 
+def test_paddle_tree_defaults_and_a_bias_for_each_place():
+    case = CASES["tree_conv/0"]
+    inputs, filter, out = [case["nodes_vector"], case["edge_set"]], case["filter"], case["out"]
+    layer = layers.TreeConv(filter.shape[2], num_filters=1, activation="tanh", use_bias=False)
+    assert_close(ported(layer, inputs, filter[..., :1]), np.tanh(out[..., :1]))
+    bias = normal(*out.shape[1:], dtype=out.dtype)
+    assert_close(raw.tree_conv(*inputs, filter) + bias, out + bias)
+
+
 @recorded("shuffle_channel")
 def test_paddle_and_pytorch_shuffle(case):
     layer = layers.ShuffleChannel(case["group"], data_format="channels_first")
     assert_close(layer(case["x"]), case["out"])
+
+
+@recorded("reshape", lambda case: "row_splits" not in case)
+def test_paddle_reshape(case):
+    assert_close(raw.reshape(case["x"], case["shape"]), case["out"], 0)
 
 
 def test_paddle_reshape_of_each_step():

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from tfops._keras.quirks.copying import copy_state, is_graph, rebuild
+from tfops._keras.quirks.copying import copy_state, in_place_of, is_graph, rebuild
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.spectral.targets import find_targets
 from tfops.layers import SpectralNorm
@@ -132,7 +132,5 @@ def _unwrapped(config: Any) -> Any:
         config = {key: _unwrapped(value) for key, value in config.items()}
         if config.get("registered_name") != "tfops>SpectralNorm":
             return config
-        inner = config["config"]["layer"]
-        inner["config"]["name"] = config["config"]["name"]
-        return {**inner, **{key: config[key] for key in ("name", "inbound_nodes") if key in config}}
+        return in_place_of(config, config["config"]["layer"])
     return type(config)(map(_unwrapped, config)) if type(config) in (list, tuple) else config

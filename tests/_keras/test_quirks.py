@@ -1,6 +1,7 @@
 """Each behaviour of Keras that `tfops/_keras/quirks` relies on. A failure means that it changed."""
 
 import inspect
+import types
 
 import keras
 import numpy as np
@@ -9,7 +10,7 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests.helpers import assert_close, normal
-from tfops._keras.quirks import building, cells, copying, lora, masks
+from tfops._keras.quirks import building, cells, compiling, copying, lora, masks
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.signatures import take_signatures
 from tfops._keras.quirks.sublayers import own_weights, sublayers
@@ -140,9 +141,64 @@ def test_a_cell_keeps_its_dropout_mask_until_it_is_reset():
     assert_close(first, second, 0)
     cells.reset_dropout(cell)
     assert np.abs(cell(x, state, training=True)[0] - first).max() > 1e-2
-    wrapper = keras.Layer()
-    cells.pass_for_cell(wrapper, cell)
-    assert (wrapper.state_size, wrapper.output_size) == (8, 8)
+
+
+def test_what_an_rnn_needs_of_a_cell():
+    class Around(keras.Layer):
+        def __init__(self, cell):
+            super().__init__()
+            self.cell, self.built = cell, True
+            cells.pass_for_cell(self, cell)
+
+        def call(self, x, states):
+            return self.cell(x, states)
+
+    cell, x = L.LSTMCell(3), normal(2, 4, 2)
+    expected = L.RNN(cell)(x)
+    assert_close(L.RNN(Around(cell))(x), expected)
+
+
+def test_a_symbolic_call_may_leave_the_mask_to_the_real_one():
+    class Late(keras.Layer):
+        def call(self, x):
+            return x + 0
+
+        def compute_mask(self, x, mask=None):
+            return None if masks.comes_later(x) else x[..., 0] > 0
+
+    x = keras.Input((None, 1))
+    model = keras.Model(x, L.GlobalAveragePooling1D()(Late()(x)))
+    assert_close(model(np.array([[[2.0], [-8.0]]])), [[2]])
+
+
+def test_one_layer_keeps_keras_from_compiling_its_model(monkeypatch):
+    gpu = types.SimpleNamespace(device_type="GPU")
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+    model = keras.Sequential([keras.Input((2,)), L.Dense(1)])
+    model.compile()
+    assert model.jit_compile
+    compiling.keep_uncompiled(model.layers[0])
+    model.compile()
+    assert not model.jit_compile
+
+
+def test_a_config_can_take_the_place_of_another_in_a_graph():
+    x = keras.Input((2,))
+    config = keras.Model(x, L.Dense(1, name="old")(x)).get_config()
+    new = keras.saving.serialize_keras_object(L.Dense(3))
+    config["layers"][1] = copying.in_place_of(config["layers"][1], new)
+    assert keras.Model.from_config(config).get_layer("old").output.shape == (None, 3)
+
+
+def test_a_put_off_initializer_runs_eagerly_after_those_before_it():
+    def second(shape, dtype):
+        assert building.weights_have_values()
+        return tf.convert_to_tensor(first) + 1
+
+    with keras.StatelessScope():
+        first = keras.Variable("ones", ())
+        later = keras.Variable(second, ())
+    assert float(later) == 2
 
 
 @pytest.mark.filterwarnings("ignore:`build\\(\\)` was called on layer")

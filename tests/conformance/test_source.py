@@ -38,7 +38,7 @@ def forbidden(source):
     def allowed(package, *parts):
         if package not in ("tensorflow", "keras", "numpy"):
             return package == "tfops" or package in sys.stdlib_module_names
-        private = parts[:1] in (("src",), ("python",), ("core",), ("compiler",))
+        private = parts[:1] in (("src",), ("python",), ("core",), ("compiler",), ("keras",))
         return not private and not any(part.startswith("_") for part in parts)
 
     return sorted(name for name in outside_names(source) if not allowed(*name.split(".")))
@@ -53,6 +53,8 @@ def forbidden(source):
         "import tensorflow as tf; tf.__internal__.tracking",
         "import tensorflow as flow; flow.python.ops",
         "from keras import layers; layers.Layer._flatten_layers",
+        "from tensorflow import keras",
+        "import tensorflow.keras.src",
         "import scipy",
     ],
 )

@@ -19,7 +19,7 @@ def dense(matrix, **options):
 
 def norm(weight, axes=(-1,)):
     weight = np.moveaxis(np.asarray(weight, "float64"), axes, range(len(axes)))
-    return np.linalg.norm(weight.reshape(np.prod(weight.shape[: len(axes)]), -1), 2)
+    return np.linalg.norm(weight.reshape(np.prod(weight.shape[: len(axes)], dtype=int), -1), 2)
 
 
 def x64(*shape):
@@ -37,6 +37,11 @@ KINDS = {
         lambda: L.EinsumDense("abc,dce->abde", (2, 3, 2)),
         [x64(2, 2, 4)],
         {"kernel": (0, 2)},
+    ),
+    "EinsumDense to one number": (
+        lambda: L.EinsumDense("abcd,cd->ab", (3,)),
+        [x64(2, 3, 2, 2)],
+        {"kernel": ()},
     ),
     "Conv1D": (lambda: L.Conv1D(3, 2), [x64(2, 4, 2)], {"kernel": (-1,)}),
     "Conv2D": (lambda: L.Conv2D(3, 2), [x64(2, 3, 3, 2)], {"kernel": (-1,)}),

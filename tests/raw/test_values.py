@@ -25,6 +25,32 @@ def test_spectral_norm_returns_its_vectors_and_holds_them_constant(iterations):
     assert others == [None, None]
 
 
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_operator_norm_iterates_on_the_map_and_its_adjoint(graph, adaptive):
+    def operator(weight, x):
+        return weight * x[:, None] + weight[::-1] * x[::-1][:, None]
+
+    weight, u, v = (normal(*shape, dtype="float64") for shape in [(3, 2), (1, 3, 2), (3,)])
+    function = tf.function(raw.operator_norm) if graph else raw.operator_norm
+    found = function(weight, u[0], 0 * v, operator, power_iters=2, adaptive=adaptive)
+    # A zero `v` is stale, so the adaptive form goes on until it converges.
+    expected = references.operator_norm(weight, u, v, operator, power_iters=999 if adaptive else 2)
+    for pair in zip(found, expected, strict=True):
+        assert_close(*map(np.ravel, pair), 1e-9)
+
+
+@pytest.mark.parametrize(("drift", "iterations"), [(1e-2, 1), (3.0, 999)])
+def test_adaptive_iteration_converges_only_after_a_jump(drift, iterations):
+    weight = 1e-20 * normal(4, 6, dtype="float64")  # far below `eps`, which is relative here
+    left, _, right = np.linalg.svd(weight)
+    weight += 1e-20 * drift * normal(4, 6, seed=1)
+    found = raw.spectral_norm(weight, left[:, 0], right[0], adaptive=True)
+    expected = references.spectral_norm(weight, left[:, 0], right[0], power_iters=iterations, eps=0)
+    for pair in zip(found[:3], expected[:3], strict=True):
+        assert_close(*pair, 1e-9)
+
+
 @pytest.mark.parametrize("eps", [0.0, 1e-12])
 def test_a_zero_weight_gives_zeros_and_can_converge_later(eps):
     weight = tf.Variable(tf.zeros([2, 2]))

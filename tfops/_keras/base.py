@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfops._core.precision import accumulator
 from tfops._keras.quirks.activity import OwnActivityLoss
+from tfops._keras.quirks.compiling import keep_uncompiled
 from tfops._keras.shapes import Shape, is_ragged
 
 register = keras.saving.register_keras_serializable(package="tfops")
@@ -28,8 +29,7 @@ class StepLayer(OwnActivityLoss):
         check_backend(self)
         super().__init__(**kwargs)
         self.supports_masking = True
-        # On a GPU, Keras would compile the whole step, again for each new total length.
-        self.supports_jit = False
+        keep_uncompiled(self)
 
     def _features(self, shape: Shape, built_for: int | None = None) -> int:
         if len(shape) < 3 or shape[-1] is None:

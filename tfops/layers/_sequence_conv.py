@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfops import raw
@@ -10,6 +9,7 @@ from tfops._core import checks
 from tfops._core.packing import Packing, as_padded
 from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
+from tfops._keras.quirks.masks import comes_later
 from tfops._keras.shapes import Shape
 from tfops._keras.steps import Steps
 from tfops._ops.conv.window import PADDINGS, check_window, place_window
@@ -147,8 +147,7 @@ class SequenceConv(FilterLayer):
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if mask is None or self._window.keeps_lengths:
             return mask
-        # Without a symbolic mask, later layers take theirs from the real tensor when it arrives.
-        if isinstance(inputs, keras.KerasTensor | tf.RaggedTensor):
+        if comes_later(inputs) or isinstance(inputs, tf.RaggedTensor):
             return None
         return self._output_mask(inputs, mask)
 

@@ -11,7 +11,12 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.precision import accumulator
 from tfops._keras.base import check_backend, register
-from tfops._keras.quirks.building import built_shape, finish_building, fully_built
+from tfops._keras.quirks.building import (
+    built_shape,
+    finish_building,
+    fully_built,
+    weights_have_values,
+)
 from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
 from tfops._keras.quirks.signatures import take_signatures, takes_training
 from tfops._keras.quirks.sublayers import walk
@@ -158,11 +163,11 @@ class SpectralNorm(Normalising):
         def first_u(shape: Any, dtype: str) -> tf.Tensor:
             start = tf.math.l2_normalize(keras.random.normal(shape, dtype=dtype, seed=seed))
             zeros = tf.zeros(linear_map.sizes[1], dtype)
-            return self._run(linear_map, start, zeros).u if tf.executing_eagerly() else start
+            return self._run(linear_map, start, zeros).u if weights_have_values() else start
 
         def first_v(shape: Any, dtype: str) -> tf.Tensor:
             zeros = tf.zeros(shape, dtype)
-            if not tf.executing_eagerly():
+            if not weights_have_values():
                 return zeros
             return self._run(linear_map, tf.convert_to_tensor(u), zeros).v
 

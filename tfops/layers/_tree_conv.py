@@ -12,7 +12,7 @@ from tfops._core import checks
 from tfops._core.packing import as_rows
 from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
-from tfops._keras.quirks.masks import first_mask
+from tfops._keras.quirks.masks import comes_later, first_mask
 from tfops._keras.shapes import Shape
 from tfops._keras.steps import Steps, same_steps
 from tfops._ops.tree.conv import check_options
@@ -122,8 +122,7 @@ class TreeConv(FilterLayer):
         nodes, links = inputs
         if len(links.shape) == 2 or isinstance(nodes, tf.RaggedTensor):
             return mask
-        # Without a symbolic mask, later layers take theirs from the real tensor when it arrives.
-        if isinstance(nodes, keras.KerasTensor):
+        if comes_later(nodes):
             return None
         if mask is not None:
             mask = tf.cast(same_steps("mask", mask, nodes, "the nodes"), tf.bool)

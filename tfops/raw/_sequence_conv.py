@@ -33,7 +33,9 @@ def sequence_conv(
         padding_data: `[up + down, features]`, read outside a row in place of zeros, where
             `up = max(0, -context_start)` and
             `down = max(0, context_start + (context_length - 1) * dilation)`. In a row of `n` steps,
-            `j < 0` reads its row `up + j`, and `j >= n` its row `up + j - n`.
+            `j < 0` reads its row `up + j`, and `j >= n` its row `up + j - n`. With `padding`,
+            take `context_start` here as `-(span // 2)` if `"same"` and `-span` if `"causal"`, where
+            `span = (context_length - 1) * dilation`.
         context_length: The number of steps in a window.
         context_start: The offset of a window's first step. Negative is the past.
         context_stride: The distance between windows.

@@ -66,7 +66,7 @@ def spectral_norm(
         raise ValueError(
             f"`weight` must have rank 2 or more and not be empty. Received: shape {weight.shape}"
         )
-    listed = dim if isinstance(dim, Sequence) and dim else [dim]
+    listed = dim if isinstance(dim, list | tuple) else [dim]
     outputs = sorted(checks.integer("dim", axis, -rank, rank - 1) % rank for axis in listed)
     if len(set(outputs)) < len(outputs):
         raise ValueError(f"`dim` must name distinct axes. Received: dim={dim} for rank {rank}")

@@ -27,7 +27,7 @@ def tree_conv(
         nodes_vector: `[batch, nodes, features]`.
         edge_set: `[batch, edges, 2]` of (parent, child), numbered from 1. Rows of `(0, 0)` are
             padding. A tree with `e` edges has the nodes `1 .. e + 1`, any of which may be its root.
-            Siblings are ordered as their edges are listed.
+            Siblings are ordered as their edges are listed. It may be ragged instead of padded.
         filter: `[features, 3, output_size, num_filters]`.
         max_depth: The number of levels in a window, 2 or more.
         coefficients: `"paddle"` or `"paper"`.

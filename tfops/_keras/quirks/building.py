@@ -7,6 +7,7 @@ shapes, under `input_shape` for one argument and in `shapes_dict` for several.
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfops._keras.quirks.sublayers import walk
 
@@ -35,3 +36,11 @@ def finish_building(layer: keras.Layer) -> None:
     if type(layer).build is keras.Layer.build:
         config = layer.get_build_config() or {}
         build_by_call(layer, *config.get("shapes_dict", config).values())
+
+
+def weights_have_values() -> bool:
+    """Whether an initializer can read the weights that were added before its own.
+
+    Keras may put off creating weights. It then runs their initializers eagerly, in order.
+    """
+    return tf.executing_eagerly()

@@ -40,6 +40,12 @@ def rebuild(model: keras.Model, convert: Convert, done: dict[int, Any]) -> keras
     return keras.models.clone_model(graph, input_tensors=inputs, clone_function=visit)
 
 
+def in_place_of(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The serialized layer `new`, with the name of `old` and its place in any model's graph."""
+    place: dict[str, Any] = {key: old[key] for key in ("name", "inbound_nodes") if key in old}
+    return {**new, **place, "config": {**new["config"], "name": old["config"]["name"]}}
+
+
 def copy_state(layer: keras.Layer, copy: keras.Layer, replaced: dict[int, Any]) -> None:
     """Copy what `layer` itself holds. `replaced` has other values for some weights, by their id."""
     # By name, since freezing a weight, as LoRA does, can change the order.

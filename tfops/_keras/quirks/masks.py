@@ -29,3 +29,11 @@ def first_mask(first_input: Any, masks: Any) -> Any:
         return None
     mask = keras.tree.flatten(masks)[0]
     return mask_of(first_input) if mask is None else mask
+
+
+def comes_later(x: Any) -> bool:
+    """Whether a mask made from `x` can be left out for now, since `x` is symbolic.
+
+    With no symbolic mask, later layers take theirs from the real tensor when it arrives.
+    """
+    return isinstance(x, keras.KerasTensor)

@@ -46,7 +46,7 @@ def normalise(
     """`weight / sigma`, sigma, and the new `u` and `v`, for the ascending axes `outputs`."""
     inputs = other_axes(weight, outputs)
     # With the outputs first or last, the weight is already M or its transpose as it lies in memory.
-    dim = int(outputs[-1] == weight.shape.rank - 1)
+    dim = int(weight.shape.rank - 1 in outputs)
     rows, columns = (inputs, outputs) if dim else (outputs, inputs)
     order = rows + columns
     shape = [math.prod(sizes_of(weight, axes)) for axes in (rows, columns)]
