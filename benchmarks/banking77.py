@@ -10,17 +10,18 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import csv
 import sys
-import time
 from typing import Any
 
 import keras
 import numpy as np
+import release
 import tensorflow as tf
 from keras import layers
+from timing import header, row, seconds
 
 import tfops
 
-EPOCHS = 8
+EPOCHS = 5
 
 
 def read(path: str) -> tuple[list[str], list[str]]:
@@ -29,17 +30,14 @@ def read(path: str) -> tuple[list[str], list[str]]:
     return [row["text"] for row in rows], [row["category"] for row in rows]
 
 
-def make_model(words: int, ragged: bool) -> keras.Model:
-    conv = tfops.layers.SequenceConv if ragged else layers.Conv1D
-    model = keras.Sequential(
-        [
-            keras.Input((None,), dtype="int64", ragged=ragged),
-            layers.Embedding(words, 128),
-            conv(256, 3, padding="same", activation="relu"),
-            tfops.layers.SequencePool("max") if ragged else layers.GlobalMaxPooling1D(),
-            layers.Dense(77, activation="softmax"),
-        ]
-    )
+def make_model(words: int, package: Any) -> keras.Model:
+    """Kim's CNN, on the layers of `package`, or with None, on Keras's."""
+    conv = package.layers.SequenceConv if package else layers.Conv1D
+    pool = package.layers.SequencePool if package else layers.GlobalMaxPooling1D
+    ids = keras.Input((None,), dtype="int64", ragged=bool(package))
+    x = layers.Embedding(words, 128)(ids)
+    x = [pool()(conv(128, size, padding="same", activation="relu")(x)) for size in (3, 4, 5)]
+    model = keras.Model(ids, layers.Dense(77, activation="softmax")(layers.Concatenate()(x)))
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
 
@@ -52,6 +50,7 @@ def main(train_path: str, test_path: str) -> None:
     longest = int(tf.reduce_max(vectorize(train[0]).row_lengths()))
     forms = {
         "tfops": lambda x: x,
+        "0.1.0": lambda x: x,
         "Conv1D, padded by batch": lambda x: x.to_tensor(),
         "Conv1D, padded to the longest": lambda x: x.to_tensor(shape=[None, longest]),
     }
@@ -66,24 +65,18 @@ def main(train_path: str, test_path: str) -> None:
         )
         return dataset.map(lambda x, y: (form(x), y)).cache()
 
-    models = {name: make_model(vectorize.vocabulary_size(), name == "tfops") for name in forms}
+    packages = {"tfops": tfops, "0.1.0": release.load()}
+    models = {name: make_model(vectorize.vocabulary_size(), packages.get(name)) for name in forms}
     data = {name: batches(*train, form) for name, form in forms.items()}
     times: dict[str, list[float]] = {name: [] for name in forms}
     for _ in range(EPOCHS):
         for name, model in models.items():
-            start = time.perf_counter()
-            model.fit(data[name], shuffle=False, verbose=0)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(seconds(model.fit, data[name], shuffle=False, verbose=0))
 
-    print(
-        "| Model | First epoch, s | Later epochs, s | Over tfops | Accuracy |\n" + "|---" * 5 + "|"
-    )
+    header("Model", "First epoch, s", "Later epochs, s", "Test accuracy")
     for name, model in models.items():
-        later, ours = (np.median(times[key][1:]) for key in (name, "tfops"))
         _, accuracy = model.evaluate(batches(*test, forms[name]), verbose=0)
-        print(
-            f"| {name} | {times[name][0]:.1f} | {later:.2f} | {later / ours:.2f} | {accuracy:.3f} |"
-        )
+        row(name, times[name][0], np.median(times[name][1:]), accuracy)
 
 
 if __name__ == "__main__":

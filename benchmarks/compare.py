@@ -1,4 +1,4 @@
-"""Time forward plus backward beside Paddle, PyTorch, the usual TensorFlow way and the floor."""
+"""Time forward plus backward, and give each peer's time as a multiple of ours."""
 
 import os
 
@@ -9,13 +9,13 @@ import importlib.util
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import with_tensorflow
 import workloads
+from timing import header, row, seconds
 
 NAMES = [*workloads.SEQUENCES, *workloads.TREES, *workloads.KERNELS, *workloads.IMAGES]
 PEERS = {
@@ -53,12 +53,6 @@ class Paddle:
 
     def close(self) -> str:
         return self._process.communicate()[1]
-
-
-def seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def check_equal(peer: str, results: Any, expected: Any, arrays: dict[str, np.ndarray]) -> None:
@@ -108,20 +102,8 @@ def measure(name: str, paddle: list[Paddle], rounds: int) -> dict[str, float]:
     return medians
 
 
-def decimals(ms: float) -> int:
-    return 2 if ms < 10 else 1 if ms < 100 else 0
-
-
-def table_row(name: str, ms: dict[str, float]) -> str:
-    def cell(peer: str) -> str:
-        if peer not in ms:
-            return "" if peer == "Paddle" and "_last" in name else "skipped"
-        if peer == "floor":
-            return f"{ms[peer]:.3g} | {ms['tfops'] / ms[peer]:.2f}"
-        return f"{ms[peer]:.{decimals(ms[peer])}f} ({ms[peer] / ms['tfops']:.2f}x)"
-
-    cells = [name, f"{ms['tfops']:.3g}", *map(cell, PEERS)]
-    return f"| {' | '.join(cells)} |"
+def ratios(ms: dict[str, float]) -> list[Any]:
+    return [ms[peer] / ms["tfops"] if peer in ms else "not run" for peer in PEERS]
 
 
 def draw(results: dict[str, dict[str, float]], path: str) -> None:
@@ -155,7 +137,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {NAMES}")
 
-    print(f"| Workload | tfops, ms | {' | '.join(PEERS)} | Of the floor |\n{'|---' * 8}|")
+    header("Workload", "tfops, ms", *PEERS)
     results = {}
     for name in arguments.names:
         # Neither one thread nor all is always the faster, so the faster counts.
@@ -164,7 +146,7 @@ def main() -> None:
         results[name] = measure(name, paddle, arguments.rounds)
         for worker in paddle:
             worker.close()
-        print(table_row(name, results[name]), flush=True)
+        row(name, results[name]["tfops"], *ratios(results[name]))
     draw(results, arguments.chart)
 
 

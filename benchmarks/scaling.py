@@ -6,12 +6,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import ctypes
 import re
-import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import with_tensorflow
 import workloads
+from timing import header, row, seconds
+from with_tensorflow import ours, released
 from workloads import SEQUENCES, TREES, normal
 
 MILLION = 10**6
@@ -21,41 +22,38 @@ def memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def report(name: str, label: str, lengths: np.ndarray, parents: np.ndarray | None = None) -> None:
+def measure(
+    contender: Any, name: str, lengths: np.ndarray, parents: np.ndarray | None = None
+) -> tuple[float, float]:
+    """Microseconds and peak kilobytes for each step."""
     w, total = workloads.arrays(name, 0)["w"], lengths.sum()
     features = w.shape[1 if name in SEQUENCES else 0]
     arrays = {"x": normal(total, features), "g": normal(total, w.shape[-1]), "w": w}
-    run = with_tensorflow.ours(name)(
-        {**arrays, "splits": np.cumsum([0, *lengths]), "parents": parents}
-    )
+    run = contender(name)({**arrays, "splits": np.cumsum([0, *lengths]), "parents": parents})
     run()
     ctypes.CDLL("libc.so.6").malloc_trim(0)  # hand freed memory back, so that the peak shows it
     Path("/proc/self/clear_refs").write_text("5")  # reset this process's peak
-    before, times = memory("VmRSS"), []
-    for _ in range(5):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    microseconds, kilobytes = (
-        1e6 * np.median(times) / total,
-        (memory("VmHWM") - before) / 1e3 / total,
-    )
-    print(f"| {name} | {label} | {total:,} | {microseconds:.1f} | {kilobytes:.1f} |", flush=True)
+    before = memory("VmRSS")
+    times = [seconds(run) for _ in range(3 if total > 10**5 else 51)]
+    return 1e6 * np.median(times) / total, (memory("VmHWM") - before) / 1e3 / total
 
 
 def main() -> None:
-    print("| Workload | Size | Steps | Microseconds a step | Peak kB a step |\n" + "|---" * 5 + "|")
+    header("Workload", "Version", "1x, us a step", "100x, us a step", "Ratio", "100x, kB a step")
     for name in [*SEQUENCES, *TREES]:
-        arrays = workloads.arrays(name, 0)
-        lengths = np.diff(arrays["splits"])
-        for times in (1, 10, 100):
-            parents = np.tile(arrays["parents"], times) if name in TREES else None
-            report(name, f"{times}x", np.tile(lengths, times), parents)
-    short = np.diff(workloads.row_splits("reviews"))
-    report("reviews", "a long row among short ones", np.insert(short, 32, MILLION))
+        layout = workloads.layout(name, 0)
+        lengths, parents = np.diff(layout["splits"]), layout.get("parents", [])
+        for version, contender in [("tfops", ours), ("0.1.0", released)]:
+            (small, _), (large, peak) = (
+                measure(contender, name, np.tile(lengths, n), np.tile(parents, n)) for n in (1, 100)
+            )
+            row(name, version, small, large, large / small, peak)
+    header("A million steps, as", "Workload", "us a step", "kB a step")
+    lengths = np.insert(np.diff(workloads.row_splits("reviews")), 32, MILLION)
+    row("One row among short ones", "reviews", *measure(ours, "reviews", lengths))
     chain = np.arange(-1, MILLION - 1, dtype="int32")
-    report("ast_depth4", "a star", np.array([MILLION]), np.minimum(chain, 0))
-    report("ast_depth4", "a chain", np.array([MILLION]), chain)
+    for label, parents in [("A star", np.minimum(chain, 0)), ("A chain", chain)]:
+        row(label, "ast_depth4", *measure(ours, "ast_depth4", np.array([MILLION]), parents))
 
 
 if __name__ == "__main__":

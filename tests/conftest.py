@@ -1,10 +1,13 @@
 import os
+import types
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import keras
 import pytest
 import tensorflow as tf
+
+from tests.helpers import set_xla
 
 # Two logical devices for the distribution tests. This must precede TensorFlow's first op.
 tf.config.set_logical_device_configuration(
@@ -24,3 +27,21 @@ def policy(request):
     keras.config.set_dtype_policy(request.param)
     yield keras.config.dtype_policy()
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(True, marks=pytest.mark.slow), False], ids=["xla", "plain"]
+)
+def xla(request):
+    """Run the test with every kernel compiled, and again with none."""
+    with set_xla(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Make tfops and Keras trace as they would with a GPU. Everything still runs on the CPU."""
+    devices = [types.SimpleNamespace(device_type="GPU")]
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: devices)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda *_: devices)
+    monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: True)

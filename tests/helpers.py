@@ -1,13 +1,20 @@
 """Small things that many tests need."""
 
+import contextlib
 import itertools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
+
+import tfops
+from tfops._ops.conv import winograd
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,6 +61,15 @@ def differences(function, x, step=1e-6):
     return np.stack(columns, -1).reshape(*columns[0].shape, *x.shape)
 
 
+@contextlib.contextmanager
+def set_xla(mode):
+    tfops.set_xla(mode)
+    try:
+        yield
+    finally:
+        tfops.set_xla("auto")
+
+
 def run_python(*arguments, **environment):
     """Run a fresh interpreter, and return the finished process once it has succeeded."""
     result = subprocess.run(
@@ -78,11 +94,18 @@ def plain(name, x):
     return {f"{name}_values": x.flat_values, **splits}
 
 
-def serve_without_tfops(jobs, directory):
+def padded(name, x):
+    """`x` as the named tensors of `serving_padded`."""
+    if not isinstance(x, tf.RaggedTensor):
+        return plain(name, x)
+    return {name: x.to_tensor(), f"{name}_lengths": tf.cast(x.row_lengths(), "int32")}
+
+
+def serve_without_tfops(jobs, directory, signature="serving_default", script="serve.py"):
     """Run each `(SavedModel path, named inputs)` in a process that can't import tfops or Keras."""
     for i, (_, inputs) in enumerate(jobs):
         np.savez(directory / f"in{i}.npz", **{k: _storable(v.numpy()) for k, v in inputs.items()})
-    run_python(Path(__file__).with_name("serve.py"), directory, *(path for path, _ in jobs))
+    run_python(Path(__file__).with_name(script), directory, signature, *(path for path, _ in jobs))
     results = []
     for i in range(len(jobs)):
         with np.load(directory / f"out{i}.npz") as outputs:
@@ -92,3 +115,26 @@ def serve_without_tfops(jobs, directory):
 
 def _storable(array):
     return array.astype("S") if array.dtype == object else array
+
+
+def always_tiles():
+    """Force Winograd's tiles, which small batches and float64 never get."""
+    return mock.patch.object(winograd, "overhead", return_value=-np.inf)
+
+
+def compiled_kernels(graph_def):
+    """The names of the functions in a graph that XLA must compile, or that a node asks it to."""
+    functions = graph_def.library.function
+    nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
+
+    def marked(x):
+        return "_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b
+
+    names = [x.signature.name for x in functions if marked(x)]
+    names += [x.attr["f"].func.name for x in nodes if marked(x)]
+    return {re.sub(r"^__inference_(tfops_)?|_\d+$", "", name) for name in names}
+
+
+def saved_graph(path):
+    saved = saved_model_pb2.SavedModel.FromString((Path(path) / "saved_model.pb").read_bytes())
+    return saved.meta_graphs[0].graph_def

@@ -1,4 +1,4 @@
-"""`serve.py DIRECTORY MODEL...`: answer `in<i>.npz` with `out<i>.npz`, with TensorFlow alone."""
+"""`serve.py DIRECTORY SIGNATURE MODEL...`: answer `in<i>.npz` with `out<i>.npz`, without tfops."""
 
 import sys
 
@@ -7,8 +7,8 @@ sys.modules["tfops"] = sys.modules["keras"] = None  # importing either now fails
 import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
-directory, *paths = sys.argv[1:]
+directory, name, *paths = sys.argv[1:]
 for i, path in enumerate(paths):
     loaded = tf.saved_model.load(path)
     inputs = {name: tf.constant(x) for name, x in np.load(f"{directory}/in{i}.npz").items()}
-    np.savez(f"{directory}/out{i}.npz", **loaded.signatures["serving_default"](**inputs))
+    np.savez(f"{directory}/out{i}.npz", **loaded.signatures[name](**inputs))

@@ -13,7 +13,7 @@ from keras import layers as L
 
 import tfops
 from tests.conformance.layers import EDGES, PARENTS
-from tests.helpers import assert_close, normal, plain, rows
+from tests.helpers import assert_close, normal, padded, plain, rows
 from tfops.layers import (
     PerStep,
     RaggedReshape,
@@ -77,8 +77,8 @@ def exported(case, path):
     return named, plain("output_0", model(tensors if len(tensors) > 1 else tensors[0]))
 
 
-def to_litert(path):
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(path))
+def to_litert(path, **options):
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(path), **options)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     return Interpreter(model_content=converter.convert())
 
@@ -109,3 +109,45 @@ def test_onnx(case, tmp_path):
     found = session.run(list(expected), inputs)
     for result, value in zip(found, expected.values(), strict=True):
         assert_close(result, np.asarray(value))
+
+
+def test_the_padded_signature_in_litert(tmp_path):
+    exported("conv", tmp_path)
+    request = {name: x.numpy() for name, x in padded("a", SEQUENCES).items()}
+    found = to_litert(tmp_path, signature_keys=["serving_padded"]).get_signature_runner()(**request)
+    loaded = tf.saved_model.load(tmp_path)
+    for name, value in padded("output_0", loaded.serve(SEQUENCES)).items():
+        assert_close(found[name], value)
+
+
+@pytest.mark.parametrize("target", ["litert", "onnx"])
+def test_a_graph_of_raw_ops_converts_with_its_tiles(target):
+    filter, tree_filter = normal(3 * 64, 64) / 16, normal(64, 3, 2) / 16
+
+    def run(values, splits, parents):
+        x = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        x = tfops.raw.sequence_conv(x, filter, context_start=-1)
+        return tfops.raw.ragged_tree_conv(x, x.with_values(parents), tree_filter).values
+
+    specs = [
+        tf.TensorSpec([None, 64], name="values"),
+        tf.TensorSpec([None], "int64", "splits"),
+        tf.TensorSpec([None], "int32", "parents"),
+    ]
+    function = tf.function(run, specs)
+    with tfops.without_xla():
+        if target == "onnx":
+            proto, _ = tf2onnx.convert.from_function(function, specs, opset=18)
+            session = onnxruntime.InferenceSession(proto.SerializeToString())
+        else:
+            concrete = function.get_concrete_function()
+            converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
+            runner = Interpreter(model_content=converter.convert()).get_signature_runner()
+    for length in (7, 12_000):  # the direct product, then tiles
+        inputs = {
+            "values": normal(length, 64),
+            "splits": np.array([0, length]),
+            "parents": (np.arange(length, dtype="int32") - 1) // 2,
+        }
+        [found] = session.run(None, inputs) if target == "onnx" else runner(**inputs).values()
+        assert_close(found, run(**inputs))

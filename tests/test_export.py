@@ -81,7 +81,7 @@ def test_a_reloaded_model_fine_tunes_with_the_right_gradients(tmp_path):
         keras.Input((None, 64), ragged=True),
         keras.Input((None,), dtype="int32", ragged=True),
     )
-    y = SequenceConv(64, 3, activation="tanh")(x)  # wide enough for tiles
+    y = SequenceConv(64, 3, activation="tanh")(x)
     y = SequenceConv(4, 2, padding_trainable=True)(y)
     y = SequencePool()(PerStep(L.Dense(4, trainable=False))(TreeConv(4)([y, parents])))
     model = keras.Model([x, parents], SpectralNorm(L.Dense(2))(y))

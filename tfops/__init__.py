@@ -1,7 +1,7 @@
 """Spectral norm, channel shuffle, and ragged and tree convolutions for TensorFlow and Keras 3."""
 
 from tfops import layers, raw, trees
-from tfops._core.xla import without_xla
+from tfops._core.mode import set_xla, without_xla
 from tfops._export import export_saved_model
 from tfops._losses import PerStepLoss, PerStepMetric
 from tfops._transforms import add_spectral_norm, remove_spectral_norm
@@ -14,6 +14,7 @@ __all__ = [
     "layers",
     "raw",
     "remove_spectral_norm",
+    "set_xla",
     "trees",
     "without_xla",
 ]

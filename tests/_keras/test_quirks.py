@@ -1,7 +1,6 @@
 """Each behaviour of Keras that `tfops/_keras/quirks` relies on. A failure means that it changed."""
 
 import inspect
-import types
 
 import keras
 import numpy as np
@@ -171,9 +170,7 @@ def test_a_symbolic_call_may_leave_the_mask_to_the_real_one():
     assert_close(model(np.array([[[2.0], [-8.0]]])), [[2]])
 
 
-def test_one_layer_keeps_keras_from_compiling_its_model(monkeypatch):
-    gpu = types.SimpleNamespace(device_type="GPU")
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+def test_one_layer_keeps_keras_from_compiling_its_model(gpu):
     model = keras.Sequential([keras.Input((2,)), L.Dense(1)])
     model.compile()
     assert model.jit_compile

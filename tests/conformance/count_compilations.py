@@ -1,4 +1,4 @@
-"""`count_compilations.py DIRECTORY train|serve`: run the kernels over a doubling of the length.
+"""`count_compilations.py DIRECTORY JOB`: run the compiled kernels on 50 to 20,000 steps.
 
 XLA dumps what it compiles there. It reads its flags once, so this needs a fresh process.
 """
@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 os.environ["XLA_FLAGS"] = f"--xla_dump_to={sys.argv[1]}"
+os.environ["TFOPS_XLA"] = "1"
 
 import keras
 import numpy as np
@@ -16,39 +17,41 @@ import tensorflow as tf
 import tfops
 from tfops import layers
 
+JOB = sys.argv[2]
 x, parents = keras.Input((None, 64), ragged=True), keras.Input((None,), dtype="int32", ragged=True)
-y = layers.SequenceConv(64, 3)(layers.ShuffleChannel(2)(x))
-y = layers.TreeConv(4)([y, parents])
-pooled = layers.SpectralNorm(keras.layers.Dense(2))(layers.SequencePool()(y))
-model = keras.Model([x, parents], [pooled, layers.SequenceConv(4, 2, strides=2)(y)])
+if JOB == "others":
+    y = layers.SequenceConv(4, 2, strides=2)(layers.ShuffleChannel(2)(x))
+    y = layers.SpectralNorm(keras.layers.Dense(2))(layers.SequencePool("average")(y))
+else:  # wide enough for tiles
+    y = layers.SequencePool()(layers.TreeConv(4)([layers.SequenceConv(256, 3)(x), parents]))
+model = keras.Model([x, parents], y) if JOB != "others" else keras.Model(x, y)
+specs = [
+    tf.RaggedTensorSpec([None, None, 64], ragged_rank=1),
+    tf.RaggedTensorSpec([None, None], "int32"),
+]
 
 
-@tf.function(
-    input_signature=[
-        tf.RaggedTensorSpec([None, None, 64], ragged_rank=1),
-        tf.RaggedTensorSpec([None, None], "int32"),
-    ],
-    autograph=False,
-)
+@tf.function(input_signature=specs, autograph=False)
 def step(x, parents):
     with tf.GradientTape() as tape:
         tape.watch(x.values)
-        pooled, strided = model([x, parents])
-        y = tf.reduce_sum(pooled) + tf.reduce_sum(strided.values)
+        y = model(x if JOB == "others" else [x, parents], training=True)
     return y, *tape.gradient(y, [x.values, *model.trainable_variables])
 
 
-with tempfile.TemporaryDirectory() as directory:
-    tfops.export_saved_model(model, directory)
-    loaded = tf.saved_model.load(directory)
+if JOB == "serve":
+    with tempfile.TemporaryDirectory() as directory:
+        tfops.export_saved_model(model, directory, jit_compile=True)
+        loaded = tf.saved_model.load(directory)
 
 rng = np.random.default_rng(0)
-for total in range(513, 1024, 3):
+for total in np.geomspace(50, 20_000, 120).round().astype(int):
     rows = int(np.exp(rng.uniform(0, np.log(4 * total))))  # from one row to mostly empty ones
     lengths = rng.multinomial(total, np.ones(rows) / rows)
     batch = tf.RaggedTensor.from_row_lengths(rng.standard_normal((total, 64), "float32"), lengths)
-    links = batch.with_values([int(rng.integers(-1, i)) for n in lengths for i in range(n)])
-    if sys.argv[2] == "serve":
+    steps = np.arange(total) - np.repeat(batch.row_starts(), lengths)
+    links = batch.with_values(rng.integers(-1, np.maximum(steps, 0)).astype("int32"))
+    if JOB == "serve":
         loaded.serve([batch, links])
     else:
         step(batch, links)

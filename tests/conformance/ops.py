@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 from tests import helpers, references
 from tfops import raw
-from tfops._ops.conv import winograd
 
 normal = functools.partial(helpers.normal, dtype="float64")
 
@@ -77,8 +75,7 @@ class Call:
 
     def __call__(self, *leaves):
         make = functools.partial(tf.RaggedTensor.from_row_splits, validate=False)
-        forced = mock.patch.object(winograd, "suits", return_value=True)
-        with forced if self.tiled else contextlib.nullcontext():
+        with helpers.always_tiles() if self.tiled else contextlib.nullcontext():
             return self._apply(raw, leaves, make, tf)
 
     def flat(self, *leaves):

@@ -7,45 +7,55 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from tests.helpers import normal, rows, run_python
+from tests.helpers import normal, run_python, set_xla
 from tfops import raw
+from tfops._core.blocks import SIZES
 from tfops._core.kernel import KERNELS
 
-ALL = {name.removeprefix("tfops_") for name in KERNELS}
-FORWARD = {name for name in ALL if not name.endswith("_gradient")}
+
+def compilations(job, directory):
+    """How many times each kernel is compiled in a job of `count_compilations.py`."""
+    run_python(Path(__file__).with_name("count_compilations.py"), directory, job)
+    dumps = [path.name for path in directory.glob("*before_optimizations.txt")]
+    return collections.Counter(re.search(r"(tfops_[a-z_]+?)_\d", name)[1] for name in dumps)
 
 
-@pytest.mark.parametrize(
-    ("mode", "expected"), [("train", ALL), ("serve", FORWARD - {"tiled_conv"})]
-)
 @pytest.mark.slow
-def test_at_most_8_shapes_for_each_doubling(mode, expected, tmp_path):
-    run_python(Path(__file__).with_name("count_compilations.py"), tmp_path, mode)
-    counts = collections.defaultdict(collections.Counter)
-    for path in tmp_path.glob("*tfops_*before_optimizations.txt"):
-        name, trace = re.search(r"tfops_([a-z_]+?)_(\d+)", path.name).groups()
-        counts[name][trace] += 1
-    assert counts.keys() >= expected
-    for name in expected:
-        traces = counts[name]
-        # The shuffle is its own gradient, with another group. An export has no tiles, and building
-        # the model before it normalises too.
-        twice = (name, mode) in (("shuffle", "train"), ("conv", "serve"), ("normalise", "serve"))
-        assert len(traces) == (2 if twice else 1), (name, traces)
-        assert max(traces.values()) <= 8, (name, traces)
+def test_compilations_are_few_whatever_the_lengths(tmp_path):
+    main, others = (compilations(job, tmp_path / job) for job in ("train", "others"))
+    assert main.total() <= 18, main  # convolution, tree convolution and pooling, both ways
+    assert {*main, *others} == set(KERNELS)
+    # The shuffle is its own gradient, with another group.
+    assert max(others.values()) <= 2 * len(SIZES), others
+
+
+@pytest.mark.slow
+def test_a_compiled_export_compiles_few_times_too(tmp_path):
+    counts = compilations("serve", tmp_path)
+    assert counts.keys() == {"tfops_conv", "tfops_tree_conv", "tfops_hits"}
+    assert max(counts.values()) <= len(SIZES), counts
 
 
 @pytest.mark.parametrize("features", [8, 64])
-def test_the_forward_kernel_returns_nothing_but_its_output(features):
+@pytest.mark.parametrize("compiled", [True, False])
+def test_the_backward_pass_takes_no_windows_from_the_forward_pass(features, compiled):
     filter = tf.Variable(normal(5 * features, features))
 
     @tf.function(autograph=False)
     def step(x):
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, tf.name_scope("forward"):
             y = raw.sequence_conv(x, filter, context_length=5).values
-        return tape.gradient(y, filter)
+        with tf.name_scope("backward"):
+            return tape.gradient(y, filter)
 
-    graph = step.get_concrete_function(rows([3], features)).graph
-    forward, backward = (op for op in graph.get_operations() if op.type == "PartitionedCall")
-    assert [tuple(output.shape) for output in forward.outputs] == [(None, features)]
-    assert all(x.shape[-1] == features for x in backward.inputs if x.dtype.is_floating)
+    with set_xla(compiled):
+        spec = tf.RaggedTensorSpec([None, None, features], ragged_rank=1)
+        operations = step.get_concrete_function(spec).graph.get_operations()
+    kept = {
+        tuple(x.shape)
+        for op in operations
+        if op.name.startswith("backward/") and op.type != "Shape"
+        for x in op.inputs
+        if x.name.startswith("forward/") and not x.dtype.is_integer
+    }
+    assert kept == {(None, features), (5, features, features)}  # the input and the filter

@@ -1,6 +1,5 @@
 """What can be shown about GPUs without one, and the values on a GPU where there is one."""
 
-import types
 from unittest import mock
 
 import keras
@@ -10,6 +9,7 @@ from tensorflow.python.framework import kernels
 
 import tfops
 from tests.conformance import layers, ops
+from tests.conformance.placement import copies
 from tests.conformance.test_ops import assert_all_close, reference_step, step
 from tests.helpers import flat, rows
 from tfops._ops.conv import winograd
@@ -55,12 +55,16 @@ def test_the_check_can_fail():
     function = tf.function(lambda x: tf.ragged.range(x).values).get_concrete_function(tf.ones(2))
     assert ("RaggedRange", tf.float32) in uncompiled_float_ops(function)[0]
     assert not has_gpu_kernel("RaggedRange", tf.float32)
+    # An int32 sum is on the host, and a cumulative one on the device.
+    function = tf.function(lambda x: tf.cumsum(x + x) + x).get_concrete_function(tf.range(2))
+    assert len(copies(function.graph)) == 2
 
 
 @needs_registry
 @pytest.mark.parametrize("call", ops.SAMPLES, ids=str)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("gpu")
 def test_ops_stay_on_the_gpu(call, dtype):
     specs = call.specs(call.leaves(dtype))
     found, compiled = uncompiled_float_ops(
@@ -75,6 +79,7 @@ def test_ops_stay_on_the_gpu(call, dtype):
 
 @needs_registry
 @pytest.mark.parametrize("sample", layers.SAMPLES, ids=str)
+@pytest.mark.usefixtures("gpu")
 def test_layers_stay_on_the_gpu(sample):
     model = sample.model()
 
@@ -89,36 +94,51 @@ def test_layers_stay_on_the_gpu(sample):
 
 
 @pytest.mark.parametrize("sample", [s for s in layers.SAMPLES if "gru" not in s.name], ids=str)
-def test_keras_never_compiles_a_whole_ragged_step(sample, monkeypatch):
+def test_keras_never_compiles_a_whole_ragged_step(sample, request):
     model = sample.model()
-    gpu = types.SimpleNamespace(device_type="GPU")
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+    request.getfixturevalue("gpu")
     model.compile("sgd", "mse")
     assert model.jit_compile == (sample.name in ("shuffle", "spectral", "spectral_operator"))
 
 
-def test_a_gpu_never_gets_tiles(monkeypatch):
-    def kernels_of():
-        layer = SpectralNorm(SequenceConv(64, 3))
-        layer.build((None, None, 64))
-        graph = tf.function(lambda x: layer(x)).get_concrete_function(rows([3], 64)).graph
-        return " ".join(f.signature.name for f in graph.as_graph_def().library.function)
+@needs_registry
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("ragged_tree_conv-paper", 5), ("sequence_conv-centred", 0), ("sequence_pool-max", 2)],
+)
+@pytest.mark.usefixtures("gpu")
+def test_index_work_stays_on_the_host(name, most):
+    call = next(call for call in ops.SAMPLES if str(call) == name)
+    function = tf.function(step(call), call.specs(call.leaves("float32", "int32")), autograph=False)
+    moved = copies(function.get_concrete_function().graph)
+    assert len(moved) <= most, moved
 
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda *_: [])
-    assert "tiled_conv" in kernels_of()
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda *_: ["a GPU"])
-    assert "tiled_conv" not in kernels_of()
+
+@pytest.fixture
+def tiles(monkeypatch):
+    """Its `called` tells whether Winograd's tiles were traced."""
+    monkeypatch.setattr(winograd, "forward", mock.Mock(wraps=winograd.forward))
+    return winograd.forward
 
 
-def test_tiles_are_chosen_without_regard_to_xla_and_never_exported(monkeypatch, tmp_path):
-    monkeypatch.setattr(winograd, "convolve", mock.Mock(wraps=winograd.convolve))
+def trace_wide_convolution():
+    layer = SpectralNorm(SequenceConv(64, 3))
+    layer.build((None, None, 64))
+    tf.function(lambda x: layer(x)).get_concrete_function(rows([3], 64))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_gpu_never_gets_tiles(tiles):
+    trace_wide_convolution()
+    assert not tiles.called
+
+
+def test_tiles_are_chosen_without_regard_to_xla_and_never_exported(xla, tiles, tmp_path):
     x = keras.Input((None, 64), ragged=True)
-    model = keras.Model(x, SequenceConv(64, 3)(x))
-    tfops.export_saved_model(model, tmp_path)
-    assert not winograd.convolve.called
-    with tfops.without_xla():
-        model(rows([3], 64))
-    assert winograd.convolve.called == (not tf.config.get_visible_devices("GPU"))
+    tfops.export_saved_model(keras.Model(x, SequenceConv(64, 3)(x)), tmp_path, jit_compile=xla)
+    assert not tiles.called
+    trace_wide_convolution()
+    assert tiles.called == (not tf.config.get_visible_devices("GPU"))
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="no GPU")

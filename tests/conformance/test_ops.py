@@ -11,6 +11,9 @@ from tensorflow.python.framework.config import disable_op_determinism
 import tfops
 from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, SAMPLES
 from tests.helpers import assert_close, differences, flat, normal
+from tfops._ops.conv.direct import MULTIPLY_FIRST
+
+pytestmark = pytest.mark.usefixtures("xla")
 
 each_sample = pytest.mark.parametrize("call", SAMPLES, ids=str)
 # One sample for each path through the kernels, where more would only repeat the same plumbing.
@@ -59,7 +62,7 @@ def assert_all_close(found, expected, tolerance=1e-7):
 
 def test_the_shorter_list_keeps_a_convolution_that_multiplies_first():
     kept = [c.arguments for c in SAMPLES if c.op == "sequence_conv" and c.label not in REPEATS]
-    assert any(x["filter"].shape[1] < x["x"].values.shape[1] for x in kept)
+    assert any(MULTIPLY_FIRST * x["filter"].shape[1] <= x["x"].values.shape[1] for x in kept)
 
 
 def test_every_op_has_samples_and_bad_calls():

@@ -1,5 +1,7 @@
 """Random rows and forests against the references, and the independence of rows."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,11 +9,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests import references
-from tests.helpers import as_list, assert_close, normal, rows
+from tests.helpers import always_tiles, as_list, assert_close, normal, rows
 from tfops import raw
 
+pytestmark = pytest.mark.usefixtures("xla")
+
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
-# Totals fall on each side of the first sizes of the ladder, 64 and 72.
 lengths = st.lists(st.integers(0, 9), max_size=6) | st.integers(55, 70).map(lambda n: [n, 0, 1, 2])
 
 
@@ -83,13 +86,14 @@ def test_sequence_conv(size, start, stride, dilation, padded, lengths):
 @given(lengths=lengths)
 @pytest.mark.slow
 def test_wide_sequence_conv(size, start, lengths):
-    """Wide float32 takes Winograd's tiles, and float64 the direct product."""
+    """Wide float32 takes Winograd's tiles, here at any size, and float64 the direct product."""
     x, filter = rows(lengths, 64), normal(size * 64, 64) / np.float32(np.sqrt(size * 64))
 
     def convolve(x):
-        return raw.sequence_conv(
-            x, filter.astype(x.dtype.name), context_length=size, context_start=start
-        )
+        with always_tiles() if x.dtype == tf.float32 else contextlib.nullcontext():
+            return raw.sequence_conv(
+                x, filter.astype(x.dtype.name), context_length=size, context_start=start
+            )
 
     for pair in zip(
         with_gradient(convolve, x), with_gradient(convolve, tf.cast(x, "float64")), strict=True

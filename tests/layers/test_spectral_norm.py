@@ -376,6 +376,8 @@ def test_in_a_subclassed_model_with_no_build(way):
     assert_close(norm(output), 1)
     u, v, kernel = model.dense.get_weights()
     assert_close(v @ kernel @ u, norm(kernel))
+    with keras.StatelessScope():  # its exit raises if an initializer failed, which Keras hides
+        pass
 
 
 def test_losses_and_state_pass_through_also_in_a_stateless_call():

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from tfops import raw
 
+pytestmark = pytest.mark.usefixtures("xla")
+
 CASES = collections.defaultdict(dict)
 with np.load(Path(__file__).parents[1] / "data" / "paddle.npz") as recorded:
     for key, value in recorded.items():

@@ -8,6 +8,8 @@ from tests import references
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 
+pytestmark = pytest.mark.usefixtures("xla")
+
 
 @pytest.mark.parametrize("iterations", [1, 4])
 def test_spectral_norm_returns_its_vectors_and_holds_them_constant(iterations):

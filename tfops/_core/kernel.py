@@ -1,48 +1,123 @@
-"""Kernels: the functions of tensors that XLA compiles."""
+"""Kernels: the functions of tensors that XLA may compile.
+
+XLA compiles once for each shape that it meets, for up to a second, and never frees the result. So a
+kernel sees either the shapes of weights, or blocks of a few fixed sizes.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
-from tfops._core.xla import xla_enabled
+from tfops._core import blocks, mode
+from tfops._core.blocks import Gather, Items, Place, Source
+from tfops._core.tracing import name_of, traced
 
-P = ParamSpec("P")
-R = TypeVar("R")
+__all__ = ["KERNELS", "Gather", "Kernel", "Place", "Source", "kernel"]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
+# The batch sizes that `Kernel.on_vectors` compiles for as they are.
+USUAL_BATCHES = sorted(factor * 2**power for factor in (2, 3) for power in range(2, 10))
 
 
-def no_autograph(function: Callable[P, R]) -> Callable[P, R]:
-    """Keep AutoGraph out of a public op: it has nothing to convert, and would slow tracing."""
-    return tf.autograph.experimental.do_not_convert(function)
+class Kernel:
+    """A function whose positional arguments are tensors, and whose keywords are constants.
 
-
-def kernel(body: Callable[P, R]) -> Callable[P, R]:
-    """Compile `body`, whose positional arguments are tensors and whose keywords are constants.
-
-    The first axis of each tensor is left unknown, so that one trace serves every length. XLA still
-    compiles once for each shape that it meets, which is why `Op` rounds lengths up.
+    Args:
+        body: The function.
+        pays_on_cpu: Whether `set_xla("auto")` compiles it on a CPU too. `benchmarks/xla.py` tells.
+        plain: A way to write the same function that is faster when it isn't compiled.
     """
-    name = f"tfops_{body.__name__.lstrip('_')}"
-    KERNELS.append(name)
 
-    @functools.cache
-    def compiled(signature: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]) -> Any:
-        # Not a closure: TensorFlow would count all kernels' traces as one function's, and warn.
-        bound: Any = functools.partial(body, **dict(constants))
-        bound.__name__ = name
-        return tf.function(bound, input_signature=signature, jit_compile=True, autograph=False)
+    def __init__(self, body: Any, pays_on_cpu: bool = False, plain: Any = None) -> None:
+        self._body, self._plain, self._pays_on_cpu = body, plain or body, pays_on_cpu
+        self._trace = functools.cache(functools.partial(traced, body, jit_compile=True))
+        KERNELS.append(name_of(body))
 
-    def any_length(x: tf.Tensor) -> tf.TensorSpec:
-        return tf.TensorSpec([None, *x.shape[1:]] if x.shape.rank else [], x.dtype)
+    def __call__(self, *tensors: tf.Tensor, **options: Any) -> Any:
+        """Run on tensors whose shapes don't vary from batch to batch, such as weights."""
+        if not mode.current().compiles(self._pays_on_cpu):
+            return self._plain(*tensors, **options)
+        return self._compiled(tensors, [0] * len(tensors), options)
 
-    @functools.wraps(body)
-    def run(*tensors: P.args, **constants: P.kwargs) -> R:
-        if not xla_enabled():
-            return body(*tensors, **constants)
-        signature = tf.nest.map_structure(any_length, tensors)
-        return compiled(signature, tuple(constants.items()))(*tensors)
+    def map(
+        self,
+        items: Items,
+        *shared: tf.Tensor,
+        joined: int = 1,
+        summed: bool = False,
+        place: Place | None = None,
+        block: int | None = None,
+        **options: Any,
+    ) -> list[tf.Tensor]:
+        """Run `body(*items, *shared)`, which must treat each item alone, on any number of them.
 
-    return run
+        Args:
+            items: Tensors with an entry for each item. The core may add items of zeros.
+            shared: Tensors that every item uses, such as a filter.
+            joined: The number of results with an entry for each item.
+            summed: Whether a last result is a sum over the items, shaped like `shared[0]`.
+            place: Where the rows of the first result go, if it has several for each item.
+            block: How many items a plain run should take at a time, so that they stay in the cache.
+        """
+        now = mode.current()
+        open_axes = [getattr(item, "axis", 0) + 1 for item in items] + [0] * len(shared)
+
+        def plain(*parts: tf.Tensor) -> Any:
+            return self._plain(*parts, *shared, **options)
+
+        def compiled(*parts: tf.Tensor) -> Any:
+            return self._compiled((*parts, *shared), open_axes, options)
+
+        if now.compiles(self._pays_on_cpu):
+            function, size = compiled, blocks.fixed_size(blocks.count_of(items))
+        elif block and not (now.portable or now.inside_xla):
+            function, size = plain, blocks.even_size(blocks.count_of(items), block)
+        else:
+            return blocks.at_once(plain, items, place)
+        return blocks.in_blocks(function, items, size, joined, shared[0] if summed else None, place)
+
+    def on_vectors(self, x: tf.Tensor, **options: Any) -> tf.Tensor:
+        """Run `body` on the vectors of the last axis, and give the result the shape of `x`.
+
+        Blocks cost a copy, which is all that such a kernel does. So images in a graph, whose shapes
+        are few, are compiled whole, and on a CPU "auto" leaves the rest plain.
+        """
+        now = mode.current()
+
+        def restored(result: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(tf.reshape(result, tf.shape(x)), x.shape)
+
+        vectors = tf.reshape(x, [-1, x.shape[-1]])
+
+        def any_shape() -> tf.Tensor:
+            if now.compiles(pays_on_cpu=False):
+                return restored(*self.map([vectors], **options))
+            return restored(self._plain(vectors, **options))
+
+        def this_shape() -> tf.Tensor:
+            return restored(self._compiled([vectors], [1], options))
+
+        fixed = not tf.executing_eagerly() and x.shape[1:].is_fully_defined()
+        if not (fixed and now.compiles(self._pays_on_cpu)):
+            return any_shape()
+        if x.shape[0] is not None:
+            return this_shape()
+        if x.shape.rank == 2:  # steps, whose number is any
+            return any_shape()
+        return tf.cond(
+            tf.reduce_any(tf.equal(tf.shape(x)[0], USUAL_BATCHES)), this_shape, any_shape
+        )
+
+    def _compiled(self, tensors: Any, open_axes: list[int], options: dict[str, Any]) -> Any:
+        def spec(x: tf.Tensor, axes: int) -> tf.TensorSpec:
+            """Only the items' axis is unknown, so that one trace serves every size of block."""
+            shape = [None if i == axes - 1 else n for i, n in enumerate(x.shape)]
+            return tf.TensorSpec(shape, x.dtype)
+
+        return self._trace(tuple(map(spec, tensors, open_axes)), tuple(options.items()))(*tensors)
+
+
+def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
+    return functools.partial(Kernel, **settings)

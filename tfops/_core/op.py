@@ -1,13 +1,14 @@
-"""Joining a forward and a backward pass into one differentiable op, and fitting its shapes."""
+"""Joining a forward and a backward pass into one differentiable op."""
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.ladder import pad_to, round_up, trim_to
-from tfops._core.xla import using_xla, xla_enabled
+from tfops._core import mode
 
 
 class Saving(NamedTuple):
@@ -26,51 +27,61 @@ class Op:
 
     `layout` holds the tensors that take no gradient, such as indices. Higher derivatives
     differentiate `backward`, holding `saved` constant. A tape outside `tf.vectorized_map` ignores
-    custom gradients, so `forward` must also be right under plain autodiff.
+    custom gradients, so `forward` must also be right under plain autodiff. Neither function
+    may call another `Op`, whose gradient a SavedModel would lose, or close over a tensor.
     """
 
     forward: Callable[..., Any]
     backward: Callable[..., Any]
 
     def __call__(self, *inputs: tf.Tensor, layout: tuple[Any, ...] = (), **options: Any) -> Any:
-        xla = xla_enabled()
+        now = mode.current()._asdict()
+        results: list[Any] = []
 
         @tf.custom_gradient
         def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-            result = self.forward(*map(_off_tape, inputs), *layout, **options)
+            with mode.using(**now):
+                result = self.forward(*map(_off_tape, inputs), *layout, **options)
             outputs, saved = result if isinstance(result, Saving) else (result, ())
-            shapes = [output.shape for output in tf.nest.flatten(outputs)]
+            results.extend(tf.nest.flatten(outputs))
+            shapes = [output.shape for output in results]
+            recall = _remember((inputs, layout, saved))
 
             def gradient(*upstream: Any) -> list[tf.Tensor]:
-                with using_xla(xla):
-                    arguments = (*map(_dense, upstream, shapes), *inputs, *layout, *saved)
+                inputs, layout, saved = recall()
+                with mode.using(**now):
+                    arguments = (*map(_incoming, upstream, shapes), *inputs, *layout, *saved)
                     gradients = tf.nest.flatten(self.backward(*arguments, **options))
                 return [_dense(g, x.shape) for g, x in zip(gradients, inputs, strict=True)]
 
-            return outputs, gradient
+            return results, gradient
 
-        return differentiable(*inputs)
+        outputs = differentiable(*inputs)
+        results[:] = [None] * len(results)  # TensorFlow 2.18 keeps this list with the gradient
+        return outputs[0] if len(outputs) == 1 else outputs
 
-    def on_slots(
-        self, values: tf.Tensor, *others: tf.Tensor, size: Any, keep: Any = None, **keywords: Any
-    ) -> tf.Tensor:
-        """Call the op on `values` lengthened with zeros to `size`, and `keep` so many results."""
-        result = self(pad_to(values, size), *others, **keywords)
-        return result if keep is None else trim_to(result, keep)
 
-    def on_last_axis(self, x: tf.Tensor, **options: Any) -> tf.Tensor:
-        """Call an op that treats each vector on the last axis alone, and keeps its shape."""
-        in_graph = not tf.executing_eagerly()
-        if not xla_enabled() or (in_graph and x.shape.is_fully_defined()):
-            return self(x, **options)
-        # Padding costs a copy unless the length is on the ladder, as the usual batch sizes are.
-        fixed = in_graph and x.shape[1:].is_fully_defined()
-        flat = x if fixed else tf.reshape(x, [-1, x.shape[-1]])
-        length = tf.shape(flat)[0]
-        result = self.on_slots(flat, size=round_up(length, smallest=1), keep=length, **options)
-        result = tf.reshape(result, tf.shape(x))
-        result.set_shape(x.shape)
-        return result
+def _remember(values: Any) -> Callable[[], Any]:
+    """A function that returns `values`, without keeping their graph alive.
+
+    In a graph, `custom_gradient` registers the gradient for the life of the process. Through a
+    tensor in its closure, it would keep the graph, and so all the weights of a discarded model.
+    """
+    if tf.executing_eagerly():
+        return functools.partial(tuple, values)
+
+    def reference(x: Any) -> Callable[[], Any]:
+        if not tf.is_tensor(x):
+            return lambda: x
+        tensor = x if tf.is_symbolic_tensor(x) else tf.identity(x)
+        return functools.partial(_find, weakref.ref(tensor.graph), tensor.name)
+
+    references = tf.nest.map_structure(reference, values)
+    return lambda: tf.nest.map_structure(lambda find: find(), references)
+
+
+def _find(graph: Callable[[], Any], name: str) -> tf.Tensor:
+    return graph().get_tensor_by_name(name)
 
 
 def _off_tape(x: tf.Tensor) -> tf.Tensor:
@@ -91,3 +102,9 @@ def _dense(gradient: tf.Tensor | tf.IndexedSlices, shape: tf.TensorShape) -> tf.
         gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
     gradient.set_shape(shape)
     return gradient
+
+
+def _incoming(gradient: tf.Tensor | tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
+    """A reshape makes the gradient of a gradient dense too, which forward mode needs."""
+    gradient = _dense(gradient, shape)
+    return _dense(tf.reshape(gradient, tf.shape(gradient)), shape)

@@ -2,9 +2,12 @@
 
 import tensorflow as tf
 
-from tfops._core.ladder import pad_to
+from tfops._core.blocks import Source
+from tfops._core.indexing import on_host
+from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op
-from tfops._core.rows import splits_of, with_innermost
+from tfops._core.rows import innermost_splits, splits_of, with_innermost
+from tfops._core.tracing import one_call
 
 
 def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
@@ -32,25 +35,30 @@ class Packing:
     """
 
     def __init__(self, mask: tf.Tensor) -> None:
-        mask = tf.reshape(mask, [-1])
-        self._kept_before = splits_of(tf.cast(mask, tf.int32))
-        count = tf.reduce_sum(tf.cast(mask, tf.int32))
-        self._places = tf.where(mask, self._kept_before[:-1], count)
-        sources = tf.range(tf.size(mask)) * tf.cast(mask, tf.int32)
-        self._sources = tf.math.unsorted_segment_sum(sources, self._places, count + 1)[:-1]
+        warn_if_compiled()
+        self._kept_before, *self._layout = _layout(tf.reshape(mask, [-1]))
 
     def pack(self, values: tf.Tensor) -> tf.Tensor:
-        if not values.dtype.is_floating:
-            return tf.gather(values, self._sources)
-        return _PACK(values, layout=(self._sources, self._places))
+        return _packed(values, *self._layout)
 
     def unpack(self, values: tf.Tensor) -> tf.Tensor:
         """Masked steps get zeros."""
-        return _UNPACK(values, layout=(self._sources, self._places))
+        return _unpacked(values, *self._layout)
 
     def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
-        splits = tf.gather(self._kept_before, x.nested_row_splits[-1])
+        splits = on_host(tf.gather)(self._kept_before, innermost_splits(x))
         return with_innermost(x, self.pack(x.flat_values), splits)
+
+
+@one_call(1)
+@on_host
+def _layout(mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """How many steps are kept before each, where the kept ones come from, and where each goes."""
+    kept = tf.cast(mask, tf.int32)
+    kept_before, count = splits_of(kept), tf.reduce_sum(kept)
+    places = tf.where(mask, kept_before[:-1], count)
+    sources = tf.math.unsorted_segment_sum(tf.range(tf.size(mask)) * kept, places, count + 1)[:-1]
+    return kept_before, sources, places
 
 
 def _pack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
@@ -58,8 +66,18 @@ def _pack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
 
 
 def _unpack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    return tf.gather(pad_to(x, tf.size(sources) + 1), places)
+    return Source(x).take(places)
 
 
-_PACK: Op = Op(_pack, lambda g, x, *layout: _UNPACK(g, layout=layout))
-_UNPACK: Op = Op(_unpack, lambda g, x, *layout: _PACK(g, layout=layout))
+@one_call(1, 1, 1)
+def _packed(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
+    if not x.dtype.is_floating:
+        return on_host(_pack)(x, *layout)
+    return Op(_pack, lambda g, _, *layout: _unpack(g, *layout))(x, layout=layout)
+
+
+@one_call(1, 1, 1)
+def _unpacked(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
+    if not x.dtype.is_floating:
+        return on_host(_unpack)(x, *layout)
+    return Op(_unpack, lambda g, _, *layout: _pack(g, *layout))(x, layout=layout)

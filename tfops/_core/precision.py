@@ -1,12 +1,8 @@
 """How much rounding the values will meet."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-
 import tensorflow as tf
 
-_EXPORTING = contextvars.ContextVar("tfops_exporting", default=False)
+from tfops._core import mode
 
 
 def accumulator(dtype: tf.DType) -> tf.DType:
@@ -14,16 +10,11 @@ def accumulator(dtype: tf.DType) -> tf.DType:
     return tf.float64 if dtype == tf.float64 else tf.float32
 
 
-@contextlib.contextmanager
-def exporting() -> Iterator[None]:
-    """Trace a graph that may run anywhere later, quantised too."""
-    token = _EXPORTING.set(True)
-    try:
-        yield
-    finally:
-        _EXPORTING.reset(token)
+def widened(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, accumulator(x.dtype))
 
 
 def exact_float32() -> bool:
     """Whether float32 products are sure to keep all their bits. A GPU's TensorFloat-32 doesn't."""
-    return not _EXPORTING.get() and not tf.config.get_visible_devices("GPU")
+    now = mode.current()
+    return not (now.gpu or now.exported)

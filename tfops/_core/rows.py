@@ -1,15 +1,16 @@
-"""Describing ragged rows slot by slot, so that no kernel's shapes depend on the row count."""
+"""Describing ragged rows slot by slot."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.ladder import size_for, sizes_for
+from tfops._core.indexing import on_host
+from tfops._core.mode import warn_if_compiled
 
 
 class Slots(NamedTuple):
-    """Where each slot of the padded flat values lies. The spare slots form one last, empty row."""
+    """Where each slot of the flat values lies. Any slots after them form one last, empty row."""
 
     row: tf.Tensor
     step: tf.Tensor  # the place within the row
@@ -21,10 +22,15 @@ class Slots(NamedTuple):
         return tf.size(self.row)
 
 
-def checked_splits(name: str, x: tf.RaggedTensor) -> tf.Tensor:
-    """The innermost row splits of `x`, as int32."""
-    total = tf.shape(x.flat_values)[0]
-    return tf.cast(checks.row_splits(name, x.nested_row_splits[-1], total), tf.int32)
+def innermost_splits(x: tf.RaggedTensor) -> tf.Tensor:
+    return x.nested_row_splits[-1]
+
+
+@on_host
+def checked_splits(name: str, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """`splits` as int32, once they are known to divide the flat `values` into rows."""
+    warn_if_compiled()
+    return tf.cast(checks.row_splits(name, splits, tf.shape(values)[0]), tf.int32)
 
 
 def lengths_of(splits: tf.Tensor) -> tf.Tensor:
@@ -35,30 +41,27 @@ def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(tf.pad(lengths, [[1, 0]]))
 
 
-def slots_of(values: tf.Tensor, splits: tf.Tensor) -> Slots:
-    """Slots for the flat `values`, with at least one to spare."""
-    return _slots(splits, size_for(tf.shape(values)[0]))
+@on_host
+def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """The row of each of `size` slots, which must be at least what the rows hold.
 
-
-def grouped_slots(
-    values: tf.Tensor, splits: tf.Tensor, groups: tf.Tensor, width: int
-) -> tuple[Slots, Slots]:
-    """Slots for the flat `values`, and for each row's `groups` of up to `width` of them."""
-    size, group_size = sizes_for(tf.shape(values)[0], tf.reduce_sum(groups), width)
-    return _slots(splits, size), _slots(splits_of(groups), group_size)
-
-
-def _slots(splits: tf.Tensor, size: tf.Tensor) -> Slots:
-    """Describe `size` slots, which must be more than the rows hold."""
-    ends = splits[1:]
+    Inside a caller's own XLA function `size` must be a constant, so take it from a shape or a
+    `reduce_sum`: XLA can't evaluate a `cumsum` while it compiles.
+    """
+    ends = tf.reshape(splits[1:], [-1])  # inside a `cond`, tf2onnx must be told the rank
     # Unlike `searchsorted` and `repeat`, this converts to LiteRT and ONNX.
-    row = tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(ends), ends, size))
+    return tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(ends), ends, size + 1))[:-1]
+
+
+@on_host
+def slots_of(splits: tf.Tensor, size: tf.Tensor) -> Slots:
+    row = row_of(splits, size)
     begin = tf.gather(splits, row)
     return Slots(row, tf.range(size) - begin, begin, spread(lengths_of(splits), row))
 
 
 def spread(per_row: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    """Give each slot its row's entry. The spare slots get zeros."""
+    """Give each slot its row's entry. Slots after the rows get zeros."""
     return tf.gather(tf.pad(per_row, [[0, 1]] + [[0, 0]] * (per_row.shape.rank - 1)), row)
 
 

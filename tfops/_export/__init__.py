@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core.precision import exporting
+from tfops._core.mode import exporting
 from tfops._export.saving import save
-from tfops._export.signature import assemble, leaf_names, plain_specs, plain_tensors, unique
+from tfops._export.signature import signatures
 from tfops._export.specs import input_specs
 
 
@@ -20,15 +20,20 @@ class _Root(tf.Module):
 
 
 def export_saved_model(
-    model: keras.Model, path: str | os.PathLike[str], *, input_signature: Any = None
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    input_signature: Any = None,
+    jit_compile: bool = False,
 ) -> None:
     """Write a SavedModel that runs without tfops or Keras.
 
     Its `serving_default` signature holds plain named tensors. A ragged `x` becomes `x_values` and
     `x_row_splits` (int64), with `x_row_splits_1` and so on for nested rows. Inputs and outputs are
     named by their dictionary keys. Other inputs take the name of their `keras.Input`, and other
-    outputs are `output_0`, `output_1`... The loaded object also has `serve`, which takes the
-    model's own inputs, and `trainable_variables`.
+    outputs are `output_0`, `output_1`... Where the ragged tensors have one level, `serving_padded`
+    takes and gives each as `x`, padded at the end, and `x_lengths` (int32). The loaded object also
+    has `serve`, which takes the model's own inputs, and `trainable_variables`.
 
     Args:
         model: A built model. It is exported with `training=False`.
@@ -36,6 +41,7 @@ def export_saved_model(
         input_signature: `tf.TensorSpec`s and `tf.RaggedTensorSpec`s, nested like the model's input.
             A model with no `keras.Input` records only its input shapes. Without this argument,
             ragged rows of single values are taken for int32 ids, and everything else for floats.
+        jit_compile: Whether to keep compiled kernels, which TensorFlow Serving refuses by default.
 
     >>> x = keras.Input((None, 1), ragged=True, name="x")
     >>> tfops.export_saved_model(keras.Model(x, tfops.layers.SequencePool("sum")(x)), "summer")
@@ -48,6 +54,10 @@ def export_saved_model(
         raise ValueError(
             f"`model` must be a built Keras model; call it on a batch first. Received: {model!r}"
         )
+    if not isinstance(jit_compile, bool):
+        raise TypeError(
+            f"`jit_compile` must be True or False. Received: jit_compile={jit_compile!r}"
+        )
     path = os.fspath(path)
     specs, given_names = input_specs(model) if input_signature is None else (input_signature, None)
     flat_specs = tf.nest.flatten(specs)
@@ -56,43 +66,26 @@ def export_saved_model(
             "`input_signature` must hold `tf.TensorSpec`s and `tf.RaggedTensorSpec`s. "
             f"Received: {input_signature!r}"
         )
-    names = leaf_names(
-        specs, given_names or [getattr(spec, "name", None) for spec in flat_specs], "input"
-    )
-    arguments = unique(
-        [
-            part
-            for name, spec in zip(names, flat_specs, strict=True)
-            for part in plain_specs(name, spec)
-        ]
-    )
+    names: list[Any] = given_names or [getattr(spec, "name", None) for spec in flat_specs]
 
     @tf.function(input_signature=[specs], autograph=False)
     def serve(inputs: Any) -> Any:
-        with exporting():
+        with exporting(jit_compile):  # here too, in case saving traces it again
             return model(inputs, training=False)
 
-    @tf.function(input_signature=list(arguments.values()), autograph=False)
-    def serving_default(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        remaining = iter(tensors)
-        inputs = [assemble(*pair, remaining) for pair in zip(names, flat_specs, strict=True)]
-        outputs = serve(tf.nest.pack_sequence_as(specs, inputs))
-        flat = tf.nest.flatten(outputs)
-        named = zip(leaf_names(outputs, [None] * len(flat), "output"), flat, strict=True)
-        return unique([part for name, x in named for part in plain_tensors(name, x)])
-
     try:
-        signature = serving_default.get_concrete_function()
+        with exporting(jit_compile):
+            functions = signatures(serve, specs, names)
     except Exception as error:
         error.add_note(f"The model was traced on {specs}. To change that, pass `input_signature`.")
         raise
     # Tracking the model itself would make TensorFlow trace it again, on dense tensors.
     root = _Root()
     root.serve = serve
-    root.variables = list(signature.variables)
+    root.variables = list(functions["serving_default"].variables)
     root.trainable_variables = [variable.value for variable in model.trainable_variables]
     root.tables = _resources(model)
-    save(root, {"serving_default": signature}, path)
+    save(root, functions, path)
 
 
 def _resources(model: keras.Model) -> list[Any]:

@@ -1,14 +1,56 @@
-"""Naming the tensors of a serving signature, and taking ragged ones apart and together."""
+"""The serving signatures: functions of named, plain tensors around the model's own."""
 
-from collections.abc import Iterator
+import warnings
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
 
-from tfops._core import checks
+from tfops._export import flat, padded
 
 
-def leaf_names(structure: Any, given: list[Any], stem: str) -> list[str]:
+def signatures(serve: Any, specs: Any, given_names: list[Any]) -> dict[str, Any]:
+    """`serve` takes one argument, described by `specs`."""
+    inputs = list(
+        zip(_leaf_names(specs, given_names, "input"), tf.nest.flatten(specs), strict=True)
+    )
+    result = {"serving_default": _signature(serve, specs, inputs, flat)}
+    outputs = _named_outputs(serve.get_concrete_function().structured_outputs)
+    ranks = {getattr(x, "ragged_rank", 0) for _, x in inputs + outputs}
+    if max(ranks) != 1:
+        return result
+    for side in (inputs, outputs):
+        ragged = {f"{name}_lengths" for name, x in side if getattr(x, "ragged_rank", 0)}
+        if taken := sorted(ragged.intersection(dict(side))):
+            warnings.warn(
+                f"The export has no `serving_padded` signature, which needs the names {taken} for "
+                "the lengths of ragged rows. Rename those tensors to get one.",
+                stacklevel=3,
+            )
+            return result
+    return {**result, "serving_padded": _signature(serve, specs, inputs, padded)}
+
+
+def _signature(serve: Any, specs: Any, inputs: list[tuple[str, Any]], form: ModuleType) -> Any:
+    """`form` says how a ragged tensor is taken apart and put together."""
+    arguments = _unique([part for pair in inputs for part in form.specs(*pair)])
+
+    @tf.function(input_signature=list(arguments.values()), autograph=False)
+    def serving(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        given = iter(tensors)
+        assembled = [form.assemble(*pair, given) for pair in inputs]
+        outputs = _named_outputs(serve(tf.nest.pack_sequence_as(specs, assembled)))
+        return _unique([part for pair in outputs for part in form.tensors(*pair)])
+
+    return serving.get_concrete_function()
+
+
+def _named_outputs(outputs: Any) -> list[tuple[str, Any]]:
+    leaves = tf.nest.flatten(outputs)
+    return list(zip(_leaf_names(outputs, [None] * len(leaves), "output"), leaves, strict=True))
+
+
+def _leaf_names(structure: Any, given: list[Any], stem: str) -> list[str]:
     """A name for each leaf, in the order of `tf.nest.flatten`."""
     if isinstance(structure, dict):
         leaves = [(key, tf.nest.flatten(structure[key])) for key in sorted(structure)]
@@ -18,41 +60,7 @@ def leaf_names(structure: Any, given: list[Any], stem: str) -> list[str]:
     return [name or f"{stem}_{i}" for i, name in enumerate(given)]
 
 
-def _part_names(name: str, ragged_rank: int) -> list[str]:
-    deeper = [f"{name}_row_splits_{level}" for level in range(1, ragged_rank)]
-    return [f"{name}_values", f"{name}_row_splits", *deeper]
-
-
-def plain_specs(name: str, spec: Any) -> list[tuple[str, tf.TensorSpec]]:
-    if isinstance(spec, tf.TensorSpec):
-        return [(name, tf.TensorSpec(spec.shape, spec.dtype, name))]
-    values, *splits = _part_names(name, spec.ragged_rank)
-    shape = [None, *spec.shape[spec.ragged_rank + 1 :]]
-    return [
-        (values, tf.TensorSpec(shape, spec.dtype, values)),
-        *((part, tf.TensorSpec([None], tf.int64, part)) for part in splits),
-    ]
-
-
-def plain_tensors(name: str, x: Any) -> list[tuple[str, tf.Tensor]]:
-    if not isinstance(x, tf.RaggedTensor):
-        return [(name, x)]
-    parts = [x.flat_values, *(tf.cast(splits, tf.int64) for splits in x.nested_row_splits)]
-    return list(zip(_part_names(name, x.ragged_rank), parts, strict=True))
-
-
-def assemble(name: str, spec: Any, tensors: Iterator[tf.Tensor]) -> Any:
-    """Take one input from `tensors`, checking any row splits: they come from a client."""
-    x = next(tensors)
-    if isinstance(spec, tf.RaggedTensorSpec):
-        for splits in reversed([next(tensors) for _ in range(spec.ragged_rank)]):
-            total = x.nrows(tf.int32) if isinstance(x, tf.RaggedTensor) else tf.shape(x)[0]
-            splits = tf.cast(checks.row_splits(name, splits, total), spec.row_splits_dtype)
-            x = tf.RaggedTensor.from_row_splits(x, splits, validate=False)
-    return x
-
-
-def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(dict(pairs)) != len(pairs):
         raise ValueError(
             "The tensors of the signature must have distinct names. "

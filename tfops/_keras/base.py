@@ -54,7 +54,9 @@ class StepLayer(OwnActivityLoss):
             rows = outputs.nrows() if ragged else tf.shape(outputs)[0]
             self.add_loss(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
 
-    def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
         shape = self.compute_output_shape(keras.tree.map_structure(lambda x: x.shape, inputs))
         ragged = is_ragged(keras.tree.flatten(inputs)[0])
         return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)

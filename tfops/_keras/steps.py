@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.packing import Packing, as_padded, as_rows
-from tfops._core.rows import checked_splits
+from tfops._core.rows import checked_splits, innermost_splits
 
 
 class Steps:
@@ -71,5 +71,8 @@ def _flat_mask(inputs: Any, mask: Any) -> tf.Tensor:
             f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
         )
     mask = as_rows(same_steps("mask", mask, inputs, "the input")).flat_values
-    with tf.control_dependencies([checked_splits("inputs", inputs)] if ragged else []):
+    checked = (
+        [checked_splits("inputs", inputs.flat_values, innermost_splits(inputs))] if ragged else []
+    )
+    with tf.control_dependencies(checked):
         return tf.identity(tf.cast(mask, tf.bool))

@@ -4,73 +4,117 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.kernel import kernel
+from tfops._core.indexing import on_host
+from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
-from tfops._core.precision import accumulator
-from tfops._core.rows import Slots, checked_splits, lengths_of, slots_of, spread, with_innermost
+from tfops._core.precision import widened
+from tfops._core.rows import (
+    checked_splits,
+    innermost_splits,
+    lengths_of,
+    row_of,
+    slots_of,
+    with_innermost,
+)
+from tfops._core.tracing import one_call
 
 POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
 
 
 def pool(x: tf.RaggedTensor, pool_type: str, pad_value: float) -> tf.Tensor | tf.RaggedTensor:
-    splits, features = checked_splits("x", x), x.flat_values.shape[1:]
-    values = tf.reshape(x.flat_values, [tf.shape(x.flat_values)[0], features.num_elements()])
-    slots, lengths = slots_of(values, splits), lengths_of(splits)
-    pooled = Op(_forward, _backward).on_slots(
-        values, size=slots.size, layout=(splits, slots), pool_type=pool_type
+    # As text, since a NaN would never equal the one that an earlier call was traced for.
+    options = {"pool_type": pool_type, "pad_value": repr(pad_value)}
+    return with_innermost(x, _pool_rows(x.flat_values, innermost_splits(x), **options), None)
+
+
+@one_call(1, 1)
+def _pool_rows(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: str) -> tf.Tensor:
+    splits, features = checked_splits("x", x, splits), x.shape[1:]
+    values = tf.reshape(x, [tf.shape(x)[0], features.num_elements()])
+    pooled = Op(_forward, _backward)(
+        values, layout=(splits,), pool_type=pool_type, pad_value=float(pad_value)
     )
-    pooled = tf.where(lengths[:, None] > 0, pooled, tf.constant(pad_value, x.dtype))
-    return with_innermost(x, tf.reshape(pooled, [tf.size(lengths), *features]), None)
+    return tf.reshape(pooled, [tf.size(splits) - 1, *features])
 
 
-def _forward(x: tf.Tensor, splits: tf.Tensor, slots: Slots, *, pool_type: str) -> Saving:
+@on_host
+def _ends(splits: tf.Tensor, pool_type: str) -> tf.Tensor:
+    return splits[:-1] if pool_type == "first" else tf.maximum(splits[1:] - 1, 0)
+
+
+@on_host
+def _own_or_last(splits: tf.Tensor) -> tf.Tensor:
+    rows = tf.size(splits) - 1
+    return tf.where(lengths_of(splits) > 0, tf.range(rows), rows)
+
+
+def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: float) -> Saving:
+    pooled, saved = _reduce(x, splits, pool_type)
+    # Not a `where`: ONNX makes that a product, which keeps the NaN of an empty row's maximum.
+    empty = tf.fill([1, x.shape[1]], tf.constant(pad_value, x.dtype))
+    return Saving(tf.gather(tf.concat([pooled, empty], 0), _own_or_last(splits)), saved)
+
+
+def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     if pool_type in ("first", "last"):
-        picked = splits[:-1] if pool_type == "first" else tf.maximum(splits[1:] - 1, 0)
-        return Saving(tf.gather(x, picked), [])
-    pooled, *shares = _pool(x, slots, pool_type=pool_type)
-    return Saving(tf.gather(pooled, splits[:-1]), shares)
+        return Saving(Source(x).take(_ends(splits, pool_type)), [])
+    wide, row, rows = widened(x), row_of(splits, tf.shape(x)[0]), tf.size(splits) - 1
+    if pool_type != "max":
+        sums, lengths = tf.math.unsorted_segment_sum(wide, row, rows), on_host(lengths_of)(splits)
+        return Saving(tf.cast(_divide.map([sums, lengths], pool_type=pool_type)[0], x.dtype), [])
+    peaks = tf.math.unsorted_segment_max(wide, row, rows)
+    # The segment maximum may skip NaN, and never goes below the lowest finite number. The count of
+    # steps that reach it shows both: NaN for the one, 0 for a row of -inf.
+    [hits] = _hits.map([wide, Gather(Source(peaks), row)])
+    ties = tf.math.unsorted_segment_sum(hits, row, rows)
+    peaks = tf.where(ties > 0, peaks, tf.constant(-math.inf, wide.dtype))
+    peaks = tf.where(tf.not_equal(ties, ties), tf.constant(math.nan, wide.dtype), peaks)
+    return Saving(tf.cast(peaks, x.dtype), [hits, ties])
 
 
 def _backward(
-    g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, slots: Slots, *shares: tf.Tensor, pool_type: str
+    g: tf.Tensor,
+    x: tf.Tensor,
+    splits: tf.Tensor,
+    *saved: tf.Tensor,
+    pool_type: str,
+    pad_value: float,
 ) -> tf.Tensor:
-    return _pool_gradient(spread(g, slots.row), slots, *shares, pool_type=pool_type)
-
-
-def _divisor(slots: Slots, pool_type: str, dtype: tf.DType) -> tf.Tensor:
-    length = tf.cast(tf.maximum(slots.length, 1), dtype)[:, None]
-    if pool_type == "sum":
-        return tf.ones_like(length)
-    return length if pool_type == "average" else tf.sqrt(length)
-
-
-@kernel
-def _pool(x: tf.Tensor, slots: Slots, *, pool_type: str) -> list[tf.Tensor]:
-    """Leave each row's result in its first slot. For "max", add each step's share of it."""
-    wide, size = tf.cast(x, accumulator(x.dtype)), tf.shape(x)[0]
-    if pool_type != "max":
-        sums = tf.math.unsorted_segment_sum(wide, slots.begin, size)
-        return [tf.cast(sums / _divisor(slots, pool_type, wide.dtype), x.dtype)]
-    peaks = tf.math.unsorted_segment_max(wide, slots.begin, size)
-    # The segment maximum skips NaN under XLA, and never goes below the lowest finite number. The
-    # count of steps that reach it shows both: NaN for the one, 0 for a row of -inf.
-    hits = tf.cast(tf.equal(wide, tf.gather(peaks, slots.begin)), wide.dtype)
-    nan = tf.constant(math.nan, wide.dtype)
-    hits = tf.where(tf.not_equal(wide, wide), nan, hits)
-    ties = tf.math.unsorted_segment_sum(hits, slots.begin, size)
-    peaks = tf.where(ties > 0, peaks, tf.constant(-math.inf, wide.dtype))
-    peaks = tf.where(tf.not_equal(ties, ties), nan, peaks)
-    shares = hits / tf.maximum(tf.gather(ties, slots.begin), 1)
-    return [tf.cast(peaks, x.dtype), shares]
-
-
-@kernel
-def _pool_gradient(g: tf.Tensor, slots: Slots, *shares: tf.Tensor, pool_type: str) -> tf.Tensor:
-    """`g` holds, in each slot, the gradient of its row's result."""
-    if pool_type in ("first", "last"):
-        picked = tf.equal(slots.step, 0 if pool_type == "first" else slots.length - 1)
-        return tf.where(picked[:, None], g, tf.zeros_like(g))
-    wide = tf.cast(g, accumulator(g.dtype))
+    slots, g = slots_of(splits, tf.shape(x)[0]), widened(g)
     if pool_type == "max":
-        return tf.cast(wide * shares[0], g.dtype)
-    return tf.cast(wide / _divisor(slots, pool_type, wide.dtype), g.dtype)
+        hits, ties = saved
+        g, per_step = g / tf.maximum(ties, 1), [hits]
+    else:
+        per_step = [slots.step, slots.length]
+    [d_x] = _pool_gradient.map([Gather(Source(g), slots.row), *per_step], pool_type=pool_type)
+    return tf.cast(d_x, x.dtype)
+
+
+def _divided(x: tf.Tensor, lengths: tf.Tensor, pool_type: str) -> tf.Tensor:
+    if pool_type == "sum":
+        return x
+    lengths = tf.maximum(tf.cast(lengths, x.dtype), 1)[:, None]
+    return x / (lengths if pool_type == "average" else tf.sqrt(lengths))
+
+
+@kernel()
+def _divide(sums: tf.Tensor, lengths: tf.Tensor, *, pool_type: str) -> tf.Tensor:
+    return _divided(sums, lengths, pool_type)
+
+
+@kernel()
+def _hits(x: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
+    """1 where a step reaches its row's maximum, NaN where it is NaN, and otherwise 0."""
+    return tf.stop_gradient(tf.where(tf.equal(x, x), tf.cast(tf.equal(x, peaks), x.dtype), x))
+
+
+@kernel()
+def _pool_gradient(g: tf.Tensor, *per_step: tf.Tensor, pool_type: str) -> tf.Tensor:
+    """`g` holds, for each step, the gradient of its row's result."""
+    if pool_type == "max":
+        return g * per_step[0]
+    step, length = per_step
+    if pool_type in ("first", "last"):
+        picked = tf.equal(step, 0 if pool_type == "first" else length - 1)
+        return tf.where(picked[:, None], g, tf.zeros_like(g))
+    return _divided(g, length, pool_type)

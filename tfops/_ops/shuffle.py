@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.kernel import kernel
 from tfops._core.op import Op
+from tfops._core.tracing import one_call
 
 DATA_FORMATS = ("channels_first", "channels_last")
 
@@ -27,22 +28,37 @@ def channel_axis(shape: Any, name: str, group: int, data_format: str) -> int:
 
 
 def shuffle(x: tf.Tensor, group: int, axis: int) -> tf.Tensor:
-    channels = x.shape[axis]
-    if group in (1, channels) or channels == 0:
+    if group in (1, x.shape[axis]) or x.shape[axis] == 0:
         return x
-    inverse = channels // group
-    if axis == x.shape.rank - 1 and x.dtype in checks.FLOATS:
-        op = Op(lambda x: _shuffle(x, group=group), lambda g, _: _shuffle(g, group=inverse))
-        return op.on_last_axis(x)
-    # A gather of whole planes only copies them, which leaves nothing for a kernel to fuse.
-    return Op(lambda x: _permute(x, group, axis), lambda g, _: _permute(g, inverse, axis))(x)
+    last = axis == x.shape.rank - 1 and x.dtype in checks.FLOATS
+    return _shuffle_last(x, group=group) if last else _shuffle_planes(x, group=group, axis=axis)
 
 
-def _permute(x: tf.Tensor, group: int, axis: int) -> tf.Tensor:
-    order = np.arange(x.shape[axis], dtype="int32").reshape(group, -1).T.ravel()
-    return tf.gather(x, order, axis=axis)
+def _shuffle_planes(x: tf.Tensor, *, group: int, axis: int) -> tf.Tensor:
+    """A gather of whole planes only copies them, which leaves nothing for a kernel to improve."""
+
+    def permute(x: tf.Tensor, group: int) -> tf.Tensor:
+        order = np.arange(x.shape[axis], dtype="int32").reshape(group, -1).T.ravel()
+        return tf.gather(x, order, axis=axis)
+
+    return Op(lambda x: permute(x, group), lambda g, x: permute(g, x.shape[axis] // group))(x)
 
 
-@kernel
+@one_call(-1)
+def _shuffle_last(x: tf.Tensor, *, group: int) -> tf.Tensor:
+    return Op(
+        lambda x: _shuffle.on_vectors(x, group=group),
+        lambda g, x: _shuffle.on_vectors(g, group=x.shape[-1] // group),
+    )(x)
+
+
+def _transposed(x: tf.Tensor, *, group: int) -> tf.Tensor:
+    return tf.transpose(tf.reshape(x, [-1, group, x.shape[1] // group]), [0, 2, 1])
+
+
+@kernel(pays_on_cpu=True, plain=_transposed)
 def _shuffle(x: tf.Tensor, *, group: int) -> tf.Tensor:
-    return _permute(x, group, x.shape.rank - 1)
+    x = _transposed(x, group=group)
+    # This changes no bit. A bare transpose goes to a general routine, whereas one that feeds an
+    # elementwise op becomes a loop that XLA vectorises for these sizes, and runs as fast as a copy.
+    return tf.where(x < 0, -tf.abs(x), x)

@@ -46,7 +46,9 @@ class RaggedReshape(StepLayer):
         outer, step = split_shape(input_shape)
         return (*outer, *infer_sizes("target_shape", list(self.target_shape), step))
 
-    def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
         shape = self.compute_output_shape(inputs.shape)
         return keras.KerasTensor(shape, inputs.dtype, ragged=is_ragged(inputs))
 

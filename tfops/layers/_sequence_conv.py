@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
+from tfops._core.mode import for_layer
 from tfops._core.packing import Packing, as_padded
 from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
@@ -108,7 +109,7 @@ class SequenceConv(FilterLayer):
                 name="padding_data", shape=(rows, features), initializer="zeros"
             )
 
-    def call(self, inputs: Any, mask: Any = None) -> Any:
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         self._features(inputs.shape, self.kernel.shape[1])
         steps = Steps(checks.floats("inputs", inputs), mask)
         if steps.rows.flat_values.shape.rank != 2:
@@ -117,16 +118,17 @@ class SequenceConv(FilterLayer):
                 f"ragged. Received: shape {inputs.shape}"
             )
         kernel = checks.weights("kernel", self.kernel, inputs.dtype)
-        outputs = raw.sequence_conv(
-            steps.rows,
-            tf.reshape(kernel, [self.kernel_size * kernel.shape[1], self.filters]),
-            self.padding_data,
-            context_length=self.kernel_size,
-            context_start=self.context_start or 0,
-            context_stride=self.strides,
-            dilation=self.dilation_rate,
-            padding=self.padding if self.context_start is None else None,
-        )
+        with for_layer(training):
+            outputs = raw.sequence_conv(
+                steps.rows,
+                tf.reshape(kernel, [self.kernel_size * kernel.shape[1], self.filters]),
+                self.padding_data,
+                context_length=self.kernel_size,
+                context_start=self.context_start or 0,
+                context_stride=self.strides,
+                dilation=self.dilation_rate,
+                padding=self.padding if self.context_start is None else None,
+            )
         outputs = self._activate(outputs)
         if self._window.keeps_lengths:
             return steps.restore(outputs.flat_values)

@@ -6,6 +6,7 @@ import keras
 
 from tfops import raw
 from tfops._core import checks
+from tfops._core.mode import for_layer
 from tfops._keras.base import StepLayer, register
 from tfops._keras.shapes import Shape, is_ragged, last_open_axis, split_shape
 from tfops._keras.steps import Steps
@@ -38,9 +39,10 @@ class SequencePool(StepLayer):
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
 
-    def call(self, inputs: Any, mask: Any = None) -> Any:
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         rows = Steps(inputs, mask).rows
-        outputs = raw.sequence_pool(rows, self.pool_type, pad_value=self.pad_value)
+        with for_layer(training):
+            outputs = raw.sequence_pool(rows, self.pool_type, pad_value=self.pad_value)
         self._penalise(outputs)
         return outputs
 
@@ -52,7 +54,9 @@ class SequencePool(StepLayer):
         outer, step = split_shape(input_shape)
         return (*outer[:-1], *step)
 
-    def compute_output_spec(self, inputs: Any, mask: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
         ragged = is_ragged(inputs) and last_open_axis(inputs.shape) > 1
         shape = self.compute_output_shape(inputs.shape)
         return keras.KerasTensor(shape, inputs.dtype, ragged=ragged)

@@ -6,6 +6,7 @@ import keras
 
 from tfops import raw
 from tfops._core import checks
+from tfops._core.mode import for_layer
 from tfops._keras.base import check_backend, register
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._ops.shuffle import DATA_FORMATS, channel_axis
@@ -38,14 +39,17 @@ class ShuffleChannel(keras.Layer):
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
 
-    def call(self, inputs: Any) -> Any:
-        return raw.shuffle_channel(inputs, self.groups, data_format=self.data_format)
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        with for_layer(training):
+            return raw.shuffle_channel(inputs, self.groups, data_format=self.data_format)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         channel_axis(input_shape, "groups", self.groups, self.data_format)
         return input_shape
 
-    def compute_output_spec(self, inputs: keras.KerasTensor) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, training: bool | None = None
+    ) -> keras.KerasTensor:
         shape = self.compute_output_shape(inputs.shape)
         return keras.KerasTensor(shape, inputs.dtype, ragged=is_ragged(inputs))
 

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.mode import for_layer
 from tfops._core.precision import accumulator
 from tfops._keras.base import check_backend, register
 from tfops._keras.quirks.building import (
@@ -185,26 +186,31 @@ class SpectralNorm(Normalising):
         u = add("u", linear_map.sizes[0], first_u)
         self._vectors += [u, add("v", linear_map.sizes[1], first_v)]
 
-    def _run(self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor) -> Any:
+    def _run(
+        self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor, training: bool = False
+    ) -> Any:
         options = {"power_iters": self.power_iterations, "eps": self.epsilon}
-        return linear_map.normalise(u, v, adaptive=True, max_norm=self.max_norm, **options)
+        with for_layer(training):
+            return linear_map.normalise(u, v, adaptive=True, max_norm=self.max_norm, **options)
 
-    def _normalise(self, advance: bool) -> list[tuple[Target, tf.Tensor, tf.Tensor]]:
+    def _normalise(self, training: bool) -> list[tuple[Target, tf.Tensor, tf.Tensor]]:
         """Each target, the value to compute with, and its sigma."""
         results = []
         for linear_map, u, v in zip(
             self._maps, self._vectors[::2], self._vectors[1::2], strict=True
         ):
-            result = self._run(linear_map, tf.convert_to_tensor(u), tf.convert_to_tensor(v))
-            if advance:
+            result = self._run(
+                linear_map, tf.convert_to_tensor(u), tf.convert_to_tensor(v), training
+            )
+            if training and self.trainable:
                 u.assign(result.u)
                 v.assign(result.v)
             results.append((linear_map.target, result.weight, result.sigma))
         return results
 
-    def _assignments(self, advance: bool = False) -> list[tuple[keras.Variable, tf.Tensor]]:
+    def _assignments(self, training: bool = False) -> list[tuple[keras.Variable, tf.Tensor]]:
         return [
-            x for target, value, _ in self._normalise(advance) for x in target.assignments(value)
+            x for target, value, _ in self._normalise(training) for x in target.assignments(value)
         ]
 
     @property
@@ -216,8 +222,7 @@ class SpectralNorm(Normalising):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(self.call).bind(*args, **kwargs).arguments
         self._check_input_size(next(iter(given.values())))
-        advance = bool(given.get("training")) and self.trainable
-        with Substitution(self._assignments(advance)) as scope:
+        with Substitution(self._assignments(bool(given.get("training")))) as scope:
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
         self.add_loss(scope.losses)
         reset_dropout(self.layer)

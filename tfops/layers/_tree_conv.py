@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
+from tfops._core.mode import for_layer
 from tfops._core.packing import as_rows
 from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
@@ -96,7 +97,7 @@ class TreeConv(FilterLayer):
         matrix = (3 * shape[0], math.prod(shape[2:]))
         return tf.reshape(self.kernel_initializer(matrix, dtype=dtype), shape)
 
-    def call(self, inputs: Sequence[Any], mask: Any = None) -> Any:
+    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
         self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
         nodes, links = inputs
         self._features(nodes.shape, self.kernel.shape[0])
@@ -107,15 +108,16 @@ class TreeConv(FilterLayer):
             if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
                 parents = steps.select(same_steps("parents", parents, nodes, "the nodes"))
             parents = as_rows(parents)
-        outputs = raw.ragged_tree_conv(
-            steps.rows,
-            parents,
-            checks.weights("kernel", self.kernel, nodes.dtype),
-            max_depth=self.max_depth,
-            coefficients=self.coefficients,
-            validate=self.validate,
-            edge_set=edge_set,
-        )
+        with for_layer(training):
+            outputs = raw.ragged_tree_conv(
+                steps.rows,
+                parents,
+                checks.weights("kernel", self.kernel, nodes.dtype),
+                max_depth=self.max_depth,
+                coefficients=self.coefficients,
+                validate=self.validate,
+                edge_set=edge_set,
+            )
         return steps.restore(self._activate(outputs).flat_values)
 
     def _node_mask(self, inputs: Sequence[Any], mask: Any) -> Any:

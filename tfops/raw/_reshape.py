@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import no_autograph
+from tfops._core.tracing import no_autograph
 from tfops._ops.reshape import check_shape, reshape_rows
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import no_autograph
+from tfops._core.tracing import no_autograph
 from tfops._ops.conv import convolve
 from tfops._ops.conv.window import check_window, place_window
 
@@ -81,5 +81,4 @@ def sequence_conv(
             )
     if x.flat_values.shape.rank != 2:
         raise ValueError(f"`x` must have one axis of features. Received: shape {x.shape}")
-    filter = tf.reshape(filter, [window.size, features, filter.shape[1]])
     return convolve(x, filter, padding_data, window)

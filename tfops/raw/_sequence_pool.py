@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import no_autograph
+from tfops._core.tracing import no_autograph
 from tfops._ops.pool import POOL_TYPES, pool
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import no_autograph
+from tfops._core.tracing import no_autograph
 from tfops._ops.shuffle import DATA_FORMATS, channel_axis, shuffle
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import no_autograph
 from tfops._core.precision import accumulator
+from tfops._core.tracing import no_autograph
 from tfops._ops.spectral import matrix
 from tfops._ops.spectral.operator import normalise as normalise_operator
 from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, Iteration

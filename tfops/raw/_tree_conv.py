@@ -5,10 +5,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import no_autograph
 from tfops._core.packing import Packing, as_padded, as_rows
+from tfops._core.tracing import no_autograph
 from tfops._ops.tree.conv import check_options, convolve
-from tfops._ops.tree.links import check_edge_set, from_edges, from_parents, node_mask
+from tfops._ops.tree.links import check_edge_set, node_mask
 
 
 @no_autograph
@@ -54,10 +54,10 @@ def tree_conv(
             "`filter` must have shape [features, 3, output_size, num_filters]. "
             f"Received: shape {filter.shape}"
         )
-    max_depth = check_options(max_depth, coefficients)
+    options = _options(max_depth, coefficients, validate)
     packing = Packing(node_mask(nodes, edge_set))
     rows = packing.pack_rows(as_rows(nodes))
-    result = convolve(rows, from_edges(rows, edge_set, validate), filter, max_depth, coefficients)
+    result = convolve(rows, edge_set, filter, **options)
     return as_padded(packing.unpack(result.flat_values), nodes)
 
 
@@ -112,12 +112,15 @@ def ragged_tree_conv(
             f"`parents` must have shape [rows, (nodes)]. Received: shape {parents.shape}"
         )
     filter = _check_filter(filter, nodes)
-    max_depth = check_options(max_depth, coefficients)
-    if edge_set is None:
-        forest = from_parents(nodes, parents, validate)
-    else:
-        forest = from_edges(nodes, check_edge_set(edge_set), validate)
-    return convolve(nodes, forest, filter, max_depth, coefficients)
+    options = _options(max_depth, coefficients, validate)
+    return convolve(
+        nodes, parents if edge_set is None else check_edge_set(edge_set), filter, **options
+    )
+
+
+def _options(max_depth: Any, coefficients: Any, validate: bool) -> dict[str, Any]:
+    depth = check_options(max_depth, coefficients)
+    return {"depth": depth, "coefficients": coefficients, "validate": bool(validate)}
 
 
 def _check_filter(filter: Any, nodes: Any) -> tf.Tensor:

@@ -1,8 +1,14 @@
 """Convolution over the rows of a ragged batch, by the direct product or by Winograd's tiles."""
 
+from typing import Any
+
 import tensorflow as tf
 
-from tfops._core.rows import checked_splits, lengths_of, splits_of, with_innermost
+from tfops._core.indexing import on_host
+from tfops._core.kernel import Source
+from tfops._core.op import Op
+from tfops._core.rows import checked_splits, innermost_splits, lengths_of, splits_of, with_innermost
+from tfops._core.tracing import one_call
 from tfops._ops.conv import direct, winograd
 from tfops._ops.conv.window import Window
 
@@ -10,12 +16,54 @@ from tfops._ops.conv.window import Window
 def convolve(
     x: tf.RaggedTensor, filter: tf.Tensor, padding: tf.Tensor | None, window: Window
 ) -> tf.RaggedTensor:
-    """`filter` is `[size, features, filters]`."""
-    splits = checked_splits("x", x)
-    if padding is None and winograd.suits(filter, window):
-        values = winograd.convolve(x.flat_values, splits, filter, window)
-    else:
-        values = direct.convolve(x.flat_values, splits, filter, padding, window)
+    """`filter` is `[size * features, filters]`."""
+    shape = (x.shape[-1], filter.shape[1])
+    overhead = winograd.overhead(window, shape, x.dtype) if padding is None else None
+    tensors = (x.flat_values, innermost_splits(x), filter, *([] if padding is None else [padding]))
+    values, splits = _convolve(*tensors, window=window, overhead=overhead)
     if window.keeps_lengths:
         return x.with_flat_values(values)
-    return with_innermost(x, values, splits_of(window.output_length(lengths_of(splits))))
+    return with_innermost(x, values, splits)
+
+
+@one_call(1, 1, 0, 0)
+def _convolve(
+    x: tf.Tensor,
+    splits: tf.Tensor,
+    filter: tf.Tensor,
+    *padding: tf.Tensor,
+    window: Window,
+    overhead: float | None,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    splits = checked_splits("x", x, splits)
+    filter = tf.reshape(filter, [window.size, x.shape[1], filter.shape[1]])
+    op = Op(_forward, _backward)
+    values = op(x, filter, *padding, layout=(splits,), window=window, overhead=overhead)
+    return values, splits if window.keeps_lengths else _output_splits(splits, window)
+
+
+# Both passes make the `Source` before they branch, so that the graph optimizer shares one copy.
+def _forward(x: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
+    return _cheaper(direct.forward, winograd.forward, Source(x), *others, **options)
+
+
+def _backward(g: tf.Tensor, x: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
+    return _cheaper(direct.backward, winograd.backward, g, Source(x), *others, **options)
+
+
+def _cheaper(
+    product: Any, tiles: Any, *arguments: Any, window: Window, overhead: float | None
+) -> Any:
+    """Take tiles where they are allowed and the batch is large enough. The splits come last."""
+    if overhead is None:
+        return product(*arguments, window=window)
+    return tf.cond(
+        winograd.saving(arguments[-1], window) > overhead,
+        lambda: tiles(*arguments, window=window),
+        lambda: product(*arguments, window=window),
+    )
+
+
+@on_host
+def _output_splits(splits: tf.Tensor, window: Window) -> tf.Tensor:
+    return splits_of(window.output_length(lengths_of(splits)))

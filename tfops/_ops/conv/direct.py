@@ -1,110 +1,124 @@
-"""The sequence convolution as one product of the windows and the filter."""
+"""The sequence convolution as one product of the windows and the filter.
+
+`x` holds the flat values, and `filter` is `[size, features, filters]`. The other arguments are the
+trainable padding, if there is any, and the row splits.
+"""
 
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.kernel import kernel
-from tfops._core.op import Op
-from tfops._core.precision import accumulator
-from tfops._core.rows import grouped_slots, lengths_of, slots_of, splits_of, spread
+from tfops._core.indexing import on_host
+from tfops._core.kernel import Gather, Source, kernel
+from tfops._core.precision import widened
+from tfops._core.rows import lengths_of, slots_of, splits_of, spread
 from tfops._ops.conv.window import Reads, Window
 
+MULTIPLY_FIRST = 2  # from this many times more features than filters
 
-def convolve(
-    x: tf.Tensor, splits: tf.Tensor, filter: tf.Tensor, padding: tf.Tensor | None, window: Window
-) -> tf.Tensor:
-    """Convolve the flat values `x`."""
-    if window.keeps_lengths:
-        slots, outputs_kept = slots_of(x, splits), tf.shape(x)[0]
-        reads = Reads(slots.step + window.start, slots.begin, slots.length)
-        readers = reads._replace(anchor=slots.step - window.start)
-    else:
-        lengths = lengths_of(splits)
-        starts, out_lengths = window.starts(lengths), window.output_length(lengths)
-        outputs_kept = tf.reduce_sum(out_lengths)
-        slots, outputs = grouped_slots(x, splits, out_lengths, window.stride)
-        reads = Reads(
-            tf.minimum(outputs.step, outputs.length) * window.stride + spread(starts, outputs.row),
-            tf.gather(splits, outputs.row),
-            spread(lengths, outputs.row),
-        )
-        readers = Reads(
-            slots.step - spread(starts, slots.row),
-            tf.gather(splits_of(out_lengths), slots.row),
-            spread(out_lengths, slots.row),
-        )
-    source, size = x, slots.size
-    if padding is not None:
-        source, size = tf.concat([padding, x], 0), size + padding.shape[0]
-    return Op(_conv, _conv_gradient).on_slots(
-        source,
-        filter,
-        size=size,
-        keep=outputs_kept,
-        layout=(reads, readers),
-        window=window,
-        padded=padding is not None,
+
+def forward(x: Source, filter: tf.Tensor, *others: tf.Tensor, window: Window) -> tf.Tensor:
+    *padding, splits = others
+    taps = _taps(splits, x.total, window, padded=bool(padding))
+    return _apply(
+        Source(tf.concat([*padding, x.values], 0)) if padding else x, taps, filter, window
     )
 
 
-def _taps(source: tf.Tensor, reads: Reads, window: Window, padded: bool) -> tf.Tensor:
-    """`[outputs, size]` indices into `source`, which begins with the padding's rows if `padded`."""
-    steps = reads.steps(np.arange(window.size) * window.dilation)
-    if not padded:
-        return reads.indices(steps, source)
-    rows, length = window.up + window.down, reads.length[:, None]
-    inside = rows + reads.begin[:, None] + steps
-    outside = tf.clip_by_value(window.up + tf.where(steps < 0, steps, steps - length), 0, rows - 1)
-    return tf.where((steps >= 0) & (steps < length), inside, outside)
-
-
-@kernel
-def _conv(
-    source: tf.Tensor, filter: tf.Tensor, reads: Reads, _: Reads, *, window: Window, padded: bool
-) -> tf.Tensor:
-    """Gather the windows and multiply, or the other way round if that moves fewer values."""
-    features, filters = filter.shape[1:]
-    taps = _taps(source, reads, window, padded)
-    if features <= filters or window.stride > 1:
-        windows = tf.reshape(tf.gather(source, taps), [-1, window.size * features])
-        return windows @ tf.reshape(filter, [-1, filters])
-    products = source @ tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, -1])
-    terms = tf.gather(
-        tf.reshape(products, [-1, filters]), taps * window.size + tf.range(window.size)
-    )
-    return tf.cast(tf.reduce_sum(tf.cast(terms, accumulator(source.dtype)), 1), source.dtype)
-
-
-@kernel
-def _conv_gradient(
-    g: tf.Tensor,
-    source: tf.Tensor,
-    filter: tf.Tensor,
-    reads: Reads,
-    readers: Reads,
-    *,
-    window: Window,
-    padded: bool,
-) -> tuple[tf.Tensor, tf.Tensor]:
+def backward(
+    g: tf.Tensor, x: Source, filter: tf.Tensor, *others: tf.Tensor, window: Window
+) -> list[tf.Tensor]:
     """Each step gathers the gradients of the outputs that read it, one for each tap.
 
     Both gradients are products with that one array, so the input's windows are never needed again.
     """
-    features, filters = filter.shape[1:]
-    steps = readers.steps(np.arange(window.size) * -window.dilation)
+    splits = others[-1]
+    received = Gather(Source(g), _readers(splits, x.total, tf.shape(g)[0], window))
+    d_x, d_filter = _conv_gradient.map([received, x.values], filter, summed=True)
+    if len(others) == 1:
+        return [d_x, d_filter]
+    padding = others[0]
+    # Many outputs read each row of the padding, so what those receive are sums.
+    rows, cells = padding.shape[0], _padding_cells(splits, x.total, window)
+    each_tap = tf.tile(widened(g)[:, None], [1, window.size, 1])
+    sums = tf.math.unsorted_segment_sum(each_tap, cells, (rows + 1) * window.size)
+    received = tf.reshape(tf.cast(sums, g.dtype), [rows + 1, window.size, g.shape[1]])[:rows]
+    d_padding, through_padding = _conv_gradient.map([received, padding], filter, summed=True)
+    return [d_x, d_filter + through_padding, d_padding]
+
+
+def _apply(source: Source, taps: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
+    """Gather the windows and multiply, or the other way round if that moves far fewer values."""
+    size, features, filters = filter.shape
+    if features < MULTIPLY_FIRST * filters or window.stride > 1:
+        return _conv.map([Gather(source, taps)], tf.reshape(filter, [size * features, filters]))[0]
+    by_tap = tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, size * filters])
+    [products] = _conv.map([source.values], by_tap)
+    cells = on_host(_cells)(taps, source.total, size)
+    terms = Source(tf.reshape(products, [-1, filters])).take(cells)
+    return tf.cast(tf.reduce_sum(widened(terms), 1), filter.dtype)
+
+
+def _cells(taps: tf.Tensor, total: tf.Tensor, size: int) -> tf.Tensor:
+    """Where each tap's product lies in `[total * size]`."""
+    return tf.minimum(taps * size + tf.range(size), total * size)
+
+
+@kernel()
+def _conv(windows: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(windows, [tf.shape(windows)[0], filter.shape[0]]) @ filter
+
+
+@kernel()
+def _conv_gradient(received: tf.Tensor, x: tf.Tensor, filter: tf.Tensor) -> list[tf.Tensor]:
+    size, features, filters = filter.shape
+    received = tf.reshape(received, [-1, size * filters])
+    by_tap = tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, size * filters])
+    d_filter = tf.reshape(tf.matmul(x, received, transpose_a=True), [features, size, filters])
+    return [tf.matmul(received, by_tap, transpose_b=True), tf.transpose(d_filter, [1, 0, 2])]
+
+
+@on_host
+def _taps(splits: tf.Tensor, total: tf.Tensor, window: Window, padded: bool) -> tf.Tensor:
+    """`[outputs, size]`: the steps that each output reads, after the padding's rows if `padded`."""
+    if window.keeps_lengths:
+        slots = slots_of(splits, total)
+        reads = Reads(slots.step + window.start, slots.begin, slots.length)
+    else:
+        lengths = lengths_of(splits)
+        out_lengths = window.output_length(lengths)
+        outputs = slots_of(splits_of(out_lengths), tf.reduce_sum(out_lengths))
+        anchor = outputs.step * window.stride + spread(window.starts(lengths), outputs.row)
+        reads = Reads(anchor, tf.gather(splits, outputs.row), spread(lengths, outputs.row))
+    steps = reads.steps(np.arange(window.size) * window.dilation)
+    if not padded:
+        return tf.transpose(reads.indices(steps, total))
+    inside = window.up + window.down + reads.begin + steps
+    outside = window.up + tf.where(steps < 0, steps, steps - reads.length)
+    return tf.transpose(tf.where((steps >= 0) & (steps < reads.length), inside, outside))
+
+
+@on_host
+def _padding_cells(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
+    """Each tap's place in `[padding rows + 1, size]`. The last row is for taps inside the rows."""
+    row = tf.minimum(_taps(splits, total, window, padded=True), window.up + window.down)
+    return row * window.size + tf.range(window.size)
+
+
+@on_host
+def _readers(splits: tf.Tensor, total: tf.Tensor, outputs: tf.Tensor, window: Window) -> tf.Tensor:
+    """`[steps, size]`: the output whose k-th tap reads each step, or `outputs` for none."""
+    slots = slots_of(splits, total)
+    if window.keeps_lengths:
+        reads = Reads(slots.step - window.start, slots.begin, slots.length)
+    else:
+        lengths = lengths_of(splits)
+        out_lengths = window.output_length(lengths)
+        reads = Reads(
+            slots.step - spread(window.starts(lengths), slots.row),
+            tf.gather(splits_of(out_lengths), slots.row),
+            spread(out_lengths, slots.row),
+        )
+    steps = reads.steps(np.arange(window.size) * -window.dilation)
     if window.stride > 1:
         steps = tf.where(tf.equal(steps % window.stride, 0), steps // window.stride, -1)
-    received = tf.gather(g, readers.indices(steps, g))
-    if padded:  # many outputs read each row of the padding, so these are sums
-        rows = window.up + window.down
-        cells = tf.minimum(_taps(source, reads, window, padded), rows) * window.size
-        each_tap = tf.tile(tf.cast(g, accumulator(g.dtype))[:, None], [1, window.size, 1])
-        sums = tf.math.unsorted_segment_sum(
-            each_tap, cells + tf.range(window.size), (rows + 1) * window.size
-        )
-        sums = tf.reshape(tf.cast(sums, g.dtype), [rows + 1, window.size, filters])
-        received = tf.concat([sums[:rows], received], 0)
-    received = tf.reshape(received, [-1, window.size * filters])
-    d_source = received @ tf.reshape(tf.transpose(filter, [0, 2, 1]), [-1, features])
-    d_filter = tf.reshape(tf.matmul(source, received, transpose_a=True), [features, -1, filters])
-    return d_source, tf.transpose(d_filter, [1, 0, 2])
+    return tf.transpose(reads.indices(steps, outputs))

@@ -85,10 +85,9 @@ class Reads(NamedTuple):
     length: tf.Tensor
 
     def steps(self, offsets: Any) -> tf.Tensor:
-        """`[slots, offsets]`: the steps at `offsets` from each anchor."""
-        return self.anchor[:, None] + tf.constant(offsets, tf.int32)
+        """`[offsets, slots]`: the steps at `offsets` from each anchor."""
+        return tf.constant(offsets, tf.int32)[:, None] + self.anchor  # broadcasts best this way up
 
-    def indices(self, steps: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
-        """The slots of `source` that hold `steps`. Outside the row it is the last, of zeros."""
-        inside = (steps >= 0) & (steps < self.length[:, None])
-        return tf.where(inside, self.begin[:, None] + steps, tf.shape(source)[0] - 1)
+    def indices(self, steps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        """The slots that hold `steps`. Outside the row it is `total`, which reads as zeros."""
+        return tf.where((steps >= 0) & (steps < self.length), self.begin + steps, total)

@@ -12,45 +12,84 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.kernel import kernel
-from tfops._core.op import Op
+from tfops._core.kernel import Gather, Place, Source, kernel
 from tfops._core.precision import exact_float32
-from tfops._core.rows import grouped_slots, lengths_of, splits_of, spread
+from tfops._core.rows import lengths_of, slots_of, splits_of, spread
 from tfops._ops.conv.window import Reads, Window
+from tfops._ops.mixing import mix
 
 TILE = 4
 FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than the products they save
+BLOCK = 384  # tiles at a time
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)
 
 
-def suits(filter: tf.Tensor, window: Window) -> bool:
-    """Whether tiles are both faster and accurate enough.
+def overhead(window: Window, channels: tuple[int, int], dtype: tf.DType) -> float | None:
+    """The `saving` from which tiles are faster, or None where they mustn't be used.
 
     They multiply rounding errors several times, which is too much for half precision and for a
     GPU's TensorFloat-32. They also let a step change the last bits of earlier outputs, so windows
     that must not see the future stay direct.
     """
-    return (
+    suits = (
         3 <= window.size <= 5
         and window.keeps_lengths
         and window.dilation == 1
         and window.down > 0
-        and filter.dtype == tf.float32
-        and min(filter.shape[1:]) >= FEWEST_CHANNELS
+        and dtype == tf.float32
+        and min(channels) >= FEWEST_CHANNELS
         and exact_float32()
     )
+    # Transforming the filter, and the fixed cost of the extra ops.
+    return 600 + 2e7 / (channels[0] * channels[1]) if suits else None
 
 
-def convolve(x: tf.Tensor, splits: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
-    """Convolve the flat values `x`."""
-    lengths = lengths_of(splits)
-    row_tiles = (lengths + (TILE - 1)) // TILE
-    slots, tiles = grouped_slots(x, splits, row_tiles, TILE)
-    reads = Reads(tiles.step * TILE, tf.gather(splits, tiles.row), spread(lengths, tiles.row))
-    places = tf.gather(splits_of(row_tiles), slots.row) * TILE + slots.step
-    return Op(_tiled_conv, _tiled_conv_gradient).on_slots(
-        x, filter, size=slots.size, keep=tf.shape(x)[0], layout=(reads, places), window=window
+def saving(splits: tf.Tensor, window: Window) -> tf.Tensor:
+    """How many products of a step and one tap tiles save. Their transforms count as a quarter."""
+    steps, tiles = (tf.cast(x, tf.float32) for x in (splits[-1], tf.reduce_sum(_row_tiles(splits))))
+    return steps * window.size - 1.25 * tiles * (TILE + window.size - 1)
+
+
+def forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, *, window: Window) -> tf.Tensor:
+    _, G, B = _matrices(window.size)
+    reads = _reads(splits)
+    tiles = _tiles(x, reads, window.start, len(B))
+    place = Place(_tiles(x, reads, 0, TILE).indices, x.total)
+    return _tiled_conv.map([tiles], mix(G, filter), place=place, block=BLOCK)[0]
+
+
+def backward(
+    g: tf.Tensor, x: Source, filter: tf.Tensor, splits: tf.Tensor, *, window: Window
+) -> list[tf.Tensor]:
+    """The input's gradient is `g` under the mirrored filter. The filter's shares its tiles."""
+    _, G, B = _matrices(window.size)
+    mirrored = G[:, ::-1]
+    reads = _reads(splits)
+    tiles = [
+        _tiles(Source(g), reads, 1 - window.size - window.start, len(B)),
+        _tiles(x, reads, 0, TILE),
+    ]
+    place = Place(tiles[1].indices, x.total)
+    d_x, d_filter = _tiled_conv_gradient.map(
+        tiles, mix(mirrored, filter), summed=True, place=place, block=BLOCK
     )
+    return [d_x, mix(mirrored.T, d_filter)]
+
+
+@kernel()
+def _tiled_conv(tiles: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
+    A, _, B = _matrices(filter.shape[0] + 1 - TILE)
+    return mix(A, mix(B, tiles) @ filter)
+
+
+@kernel()
+def _tiled_conv_gradient(g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor) -> list[tf.Tensor]:
+    A, _, B = _matrices(filter.shape[0] + 1 - TILE)
+    g = mix(B, g)
+    return [
+        mix(A, tf.matmul(g, filter, transpose_b=True)),
+        tf.matmul(mix(A.T, x), g, transpose_a=True),
+    ]
 
 
 @functools.cache
@@ -64,60 +103,18 @@ def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return evaluate(TILE).T, evaluate(size), np.linalg.inv(evaluate(n)).T
 
 
-def _mix(matrix: np.ndarray, terms: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Multiply a list by `matrix`. Written out as sums, it fuses with the gathers around it."""
-    return [
-        tf.add_n([float(c) * term for c, term in zip(row, terms, strict=True) if abs(c) > 1e-9])
-        for row in matrix
-    ]
+def _row_tiles(splits: tf.Tensor) -> tf.Tensor:
+    return (lengths_of(splits) + (TILE - 1)) // TILE
 
 
-def _mix_filter(matrix: np.ndarray, filter: tf.Tensor) -> tf.Tensor:
-    """`_mix` on the first axis of a small tensor, where one product compiles faster."""
-    mixed = tf.constant(matrix, filter.dtype) @ tf.reshape(filter, [matrix.shape[1], -1])
-    return tf.reshape(mixed, [len(matrix), *filter.shape[1:]])
+def _reads(splits: tf.Tensor) -> Reads:
+    """Where each tile starts."""
+    row_tiles = _row_tiles(splits)
+    tiles = slots_of(splits_of(row_tiles), tf.reduce_sum(row_tiles))
+    lengths = spread(lengths_of(splits), tiles.row)
+    return Reads(tiles.step * TILE, tf.gather(splits, tiles.row), lengths)
 
 
-def _tiles(x: tf.Tensor, reads: Reads, first: int, count: int) -> list[tf.Tensor]:
-    """The `count` steps from `first` on, each as `[tiles, channels]`."""
-    indices = reads.indices(reads.steps(first + np.arange(count)), x)
-    return [tf.gather(x, column) for column in tf.unstack(indices, count, axis=1)]
-
-
-def _outputs(
-    A: np.ndarray, tiles: list[tf.Tensor], filters: tf.Tensor, places: tf.Tensor
-) -> tf.Tensor:
-    """Multiply the transformed tiles and filters, and lay the results end to end again."""
-    products = [x @ w for x, w in zip(tiles, tf.unstack(filters), strict=True)]
-    count = tf.shape(tiles[0])[0]
-    indices = places % TILE * count + tf.minimum(places // TILE, count - 1)
-    return tf.gather(tf.concat(_mix(A, products), 0), indices)
-
-
-@kernel
-def _tiled_conv(
-    x: tf.Tensor, filter: tf.Tensor, reads: Reads, places: tf.Tensor, *, window: Window
-) -> tf.Tensor:
-    A, G, B = _matrices(window.size)
-    tiles = _mix(B, _tiles(x, reads, window.start, len(B)))
-    return _outputs(A, tiles, _mix_filter(G, filter), places)
-
-
-@kernel
-def _tiled_conv_gradient(
-    g: tf.Tensor,
-    x: tf.Tensor,
-    filter: tf.Tensor,
-    reads: Reads,
-    places: tf.Tensor,
-    *,
-    window: Window,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The input's gradient is `g` under the mirrored filter. The filter's shares its tiles."""
-    A, G, B = _matrices(window.size)
-    mirrored = G[:, ::-1]
-    g_tiles = _mix(B, _tiles(g, reads, 1 - window.size - window.start, len(B)))
-    x_tiles = _mix(A.T, _tiles(x, reads, 0, TILE))
-    d_x = _outputs(A, g_tiles, _mix_filter(mirrored, tf.transpose(filter, [0, 2, 1])), places)
-    products = [tf.matmul(x, g, transpose_a=True) for x, g in zip(x_tiles, g_tiles, strict=True)]
-    return d_x, _mix_filter(mirrored.T, tf.stack(products))
+def _tiles(x: Source, reads: Reads, first: int, count: int) -> Gather:
+    """`[count, tiles, channels]`: the `count` steps from `first` on, for each tile."""
+    return Gather(x, reads.indices(reads.steps(first + np.arange(count)), x.total), axis=1)

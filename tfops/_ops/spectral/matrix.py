@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfops._core.kernel import kernel
 from tfops._core.op import Op, Saving
-from tfops._core.precision import accumulator
+from tfops._core.precision import widened
+from tfops._core.tracing import one_call
 from tfops._ops.spectral.power_iteration import Iteration, iterate, or_one
 
 
@@ -18,7 +19,7 @@ class Matrix:
     """A rank-2 weight as the map M whose outputs are axis `dim`, in the dtype it iterates in."""
 
     def __init__(self, weight: tf.Tensor, dim: int) -> None:
-        self.values = tf.cast(weight, accumulator(weight.dtype))
+        self.values = widened(weight)
         self._transposed = dim == 1
 
     def apply(self, v: tf.Tensor) -> tf.Tensor:
@@ -51,9 +52,14 @@ def normalise(
     order = rows + columns
     shape = [math.prod(sizes_of(weight, axes)) for axes in (rows, columns)]
     matrix = tf.reshape(tf.transpose(weight, order), shape)
-    matrix, *others = Op(_forward, _backward)(matrix, layout=(u, v), dim=dim, how=how)
+    matrix, *others = _normalise_matrix(matrix, u, v, dim=dim, how=how)
     moved = tf.reshape(matrix, sizes_of(weight, order))
     return tf.transpose(moved, [order.index(axis) for axis in range(len(order))]), *others
+
+
+@one_call(2, 1, 1)
+def _normalise_matrix(matrix: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+    return Op(_forward, _backward)(matrix, layout=(u, v), **options)
 
 
 def _forward(matrix: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, how: Iteration) -> Saving:
@@ -66,7 +72,7 @@ def _backward(g: tf.Tensor, g_sigma: tf.Tensor, *others: Any, dim: int, how: Ite
     return _normalise_gradient(g, g_sigma, matrix, u, v, dim=dim)
 
 
-@kernel
+@kernel(pays_on_cpu=True)
 def _normalise(
     weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, how: Iteration
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -79,7 +85,7 @@ def _normalise(
     return tf.cast(wide / divisor, weight.dtype), sigma, u, v
 
 
-@kernel
+@kernel(pays_on_cpu=True)
 def _normalise_gradient(
     g: tf.Tensor, g_sigma: tf.Tensor, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int
 ) -> tf.Tensor:

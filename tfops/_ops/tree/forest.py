@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.kernel import kernel
 from tfops._core.rows import Slots
 
 
 class Forest(NamedTuple):
-    """One entry for each slot of the padded flat nodes."""
+    """One entry for each of the flat nodes, and for one spare slot after them."""
 
     parent: tf.Tensor  # the parent's slot; for a root, the last slot, which is spare
     rank: tf.Tensor  # the place among its siblings
-    siblings: tf.Tensor  # their number, the node included
+    children: tf.Tensor  # their number
+    order: tf.Tensor  # the slots, sorted by parent
     broken: tf.Tensor  # whether validation rejected its tree
 
 
@@ -32,26 +32,30 @@ class Faults(NamedTuple):
     cycle: Fault
 
 
-@kernel
 def link(
-    parent: tf.Tensor, child: tf.Tensor, slots: Slots, rejected: tf.Tensor, *, validate: bool
+    parent: tf.Tensor, child: tf.Tensor | None, slots: Slots, rejected: tf.Tensor, *, validate: bool
 ) -> tuple[Forest, Any]:
     """Link a list of edges, in the order of siblings, with ids from 0 in each row and -1 for none.
 
     Edges out of range are dropped, so no link leaves its row. `rejected` counts, for each slot, the
-    faults already known in its tree. With `validate`, the second result is the `Faults`.
+    faults already known in its tree. Without `child`, the i-th edge leads to slot i. With
+    `validate`, the second result is the `Faults`.
     """
     size, spare = slots.size, slots.size - 1
-    in_range = (tf.minimum(parent, child) >= -1) & (tf.maximum(parent, child) < slots.length)
-    linked = in_range & (tf.minimum(parent, child) >= 0)
-    upper = tf.where(linked, slots.begin + parent, spare)
-    lower = tf.where(linked, slots.begin + child, spare)
-
-    children = tf.math.unsorted_segment_sum(tf.ones_like(upper), upper, size)
-    parent_count, above, rank = _by_child(*_ranked(upper, lower, children))
-    above = tf.where(tf.equal(parent_count, 1), above, spare)
-    rank = tf.where(above < spare, rank, 0)
-    forest = Forest(above, rank, tf.gather(children, above), tf.zeros([size], tf.bool))
+    in_range, linked = (parent >= -1) & (parent < slots.length), parent >= 0
+    if child is not None:
+        in_range, linked = in_range & (child >= -1) & (child < slots.length), linked & (child >= 0)
+    above = tf.where(in_range & linked, slots.begin + parent, spare)
+    children = tf.math.unsorted_segment_sum(tf.ones_like(above), above, size)
+    order = _sorted(above)
+    rank, shared = _ranks(above, order, children), tf.zeros([size], tf.bool)
+    if child is not None:
+        lower = tf.where(in_range & linked, slots.begin + child, spare)
+        parent_count, above, rank = _by_child(above, lower, rank)
+        above = tf.where(tf.equal(parent_count, 1), above, spare)
+        order = _sorted(above)
+        shared = (parent_count > 1) & (slots.length > 0)
+    forest = Forest(above, rank, children, order, tf.zeros([size], tf.bool))
     if not validate:
         return forest, ()
 
@@ -60,24 +64,30 @@ def link(
         tree = tf.where(slot < spare, tf.gather(slots.row, slot), -1)
         return Fault(tree, *(tf.gather(x, slot) for x in (parent, node, slots.length)))
 
-    shared = (parent_count > 1) & (slots.length > 0)
     rootless = _rootless(above, tf.reduce_max(slots.length))
-    faults = Faults(first(~in_range, child), first(shared, slots.step), first(rootless, slots.step))
+    faults = Faults(
+        first(~in_range, slots.step if child is None else child),
+        first(shared, slots.step),
+        first(rootless, slots.step),
+    )
     flagged = tf.cast(~in_range | shared | rootless, tf.int32) + rejected
     in_tree = tf.gather(tf.math.unsorted_segment_sum(flagged, slots.begin, size), slots.begin)
     return forest._replace(broken=in_tree > 0), faults
 
 
-def _ranked(upper: tf.Tensor, lower: tf.Tensor, children: tf.Tensor) -> tuple[tf.Tensor, ...]:
-    """The edges sorted by parent, and each one's place among its siblings.
+def _sorted(upper: tf.Tensor) -> tf.Tensor:
+    return tf.math.top_k(-upper, tf.size(upper)).indices  # stable, so siblings keep their order
 
-    The parents [2, 0, 2] sort to [0, 2, 2]. Node 0's run starts at place 0 and node 2's at place 1,
-    so the ranks are [0 - 0, 1 - 1, 2 - 1].
+
+def _ranks(upper: tf.Tensor, order: tf.Tensor, children: tf.Tensor) -> tf.Tensor:
+    """Each edge's place among those from the same parent, `upper`.
+
+    The parents [2, 0, 2] sort to the places [1, 0, 2]. Node 0's run starts at place 0 and node 2's
+    at place 1, so the ranks are [1 - 1, 0 - 0, 2 - 1].
     """
-    order = tf.math.top_k(-upper, tf.size(upper)).indices  # stable, so siblings keep their order
-    upper, lower = tf.gather(upper, order), tf.gather(lower, order)
-    run_starts = tf.cumsum(children, exclusive=True)
-    return upper, lower, tf.range(tf.size(upper)) - tf.gather(run_starts, upper)
+    size = tf.size(upper)
+    places = tf.math.unsorted_segment_sum(tf.range(size), order, size)
+    return places - tf.gather(tf.cumsum(children, exclusive=True), upper)
 
 
 def _by_child(upper: tf.Tensor, lower: tf.Tensor, rank: tf.Tensor) -> list[tf.Tensor]:
@@ -89,9 +99,11 @@ def _by_child(upper: tf.Tensor, lower: tf.Tensor, rank: tf.Tensor) -> list[tf.Te
 def _rootless(above: tf.Tensor, longest: tf.Tensor) -> tf.Tensor:
     """The nodes in or under a cycle, which jumps of 1, 2, 4... levels never take past a root."""
     spare = tf.size(above) - 1
+    # Where each parent precedes its children, as in preorder, there is no cycle to look for.
+    unordered = tf.reduce_any((above >= tf.range(spare + 1)) & (above < spare))
     _, reached = tf.while_loop(
-        lambda jump, up: (jump < longest) & (tf.reduce_min(up) < spare),
+        lambda jump, up: unordered & (jump < longest) & (tf.reduce_min(up) < spare),
         lambda jump, up: (2 * jump, tf.gather(up, up)),
         (1, above),
     )
-    return reached < spare
+    return unordered & (reached < spare)

@@ -3,15 +3,23 @@
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.indexing import on_host
 from tfops._core.rows import checked_splits, lengths_of, slots_of, spread
 from tfops._ops.tree.forest import Forest, link
 from tfops._ops.tree.validation import report_edges, report_parents, require_rows, same_rows
 
 
-def from_parents(nodes: tf.RaggedTensor, parents: tf.RaggedTensor, validate: bool) -> Forest:
-    splits = checked_splits("nodes", nodes)
-    values = checks.ids("parents", parents.flat_values)
-    own_splits = checked_splits("parents", parents)
+@on_host
+def from_parents(
+    nodes: tf.Tensor,
+    splits: tf.Tensor,
+    parents: tf.Tensor,
+    own_splits: tf.Tensor,
+    *,
+    validate: bool,
+) -> Forest:
+    splits, values = checked_splits("nodes", nodes, splits), checks.ids("parents", parents)
+    own_splits = checked_splits("parents", parents, own_splits)
     own_splits = same_rows(own_splits, "parents", tf.size(own_splits) - 1, tf.size(splits) - 1)
     lengths, given = lengths_of(splits), lengths_of(own_splits)
     unequal = tf.not_equal(lengths, given)
@@ -24,17 +32,17 @@ def from_parents(nodes: tf.RaggedTensor, parents: tf.RaggedTensor, validate: boo
             lengths,
             given,
         )
-    slots = slots_of(nodes.flat_values, splits)
+    slots = slots_of(splits, tf.shape(nodes)[0] + 1)
     # Read row by row, so that a row of the wrong length doesn't shift the parents of later ones.
     real = slots.step < spread(tf.minimum(lengths, given), slots.row)
     places = tf.where(real, tf.gather(own_splits, slots.row) + slots.step + 1, 0)
     parent = tf.gather(tf.concat([[-1], values], 0), places)
-    child = tf.where(real, slots.step, -1)
     rejected = spread(tf.cast(unequal, tf.int32), slots.row)
-    forest, faults = link(parent, child, slots, rejected, validate=validate)
+    forest, faults = link(parent, None, slots, rejected, validate=validate)
     return report_parents(forest, faults) if validate else forest
 
 
+@on_host
 def node_mask(nodes: tf.Tensor, edge_set: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
     """The first `edges + 1` nodes of each padded tree, among those that `mask` leaves."""
     edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.shape(nodes)[0])
@@ -44,6 +52,7 @@ def node_mask(nodes: tf.Tensor, edge_set: tf.Tensor, mask: tf.Tensor | None = No
     return mask & (tf.cumsum(tf.cast(mask, tf.int32), 1, exclusive=True) <= edges)
 
 
+@on_host
 def check_edge_set(value: object) -> tf.Tensor:
     if isinstance(value, tf.RaggedTensor):
         value = value.to_tensor()
@@ -55,9 +64,12 @@ def check_edge_set(value: object) -> tf.Tensor:
     return tf.ensure_shape(edge_set, [None, None, 2])
 
 
-def from_edges(nodes: tf.RaggedTensor, edge_set: tf.Tensor, validate: bool) -> Forest:
+@on_host
+def from_edges(
+    nodes: tf.Tensor, splits: tf.Tensor, edge_set: tf.Tensor, *, validate: bool
+) -> Forest:
     """A row with no nodes may go with no edges."""
-    splits = checked_splits("nodes", nodes)
+    splits = checked_splits("nodes", nodes, splits)
     lengths = lengths_of(splits)
     edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.size(lengths))
     is_edge = _is_edge(edge_set)
@@ -80,7 +92,7 @@ def from_edges(nodes: tf.RaggedTensor, edge_set: tf.Tensor, validate: bool) -> F
             lengths,
             edges,
         )
-    slots = slots_of(nodes.flat_values, splits)
+    slots = slots_of(splits, tf.shape(nodes)[0] + 1)
     # List each tree's edges, in order, in the slots of its nodes. The others add zeros to slot 0.
     order = tf.cumsum(tf.cast(is_edge, tf.int32), 1, exclusive=True)
     kept = tf.cast(is_edge & (order < lengths[:, None]), tf.int32)

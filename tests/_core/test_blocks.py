@@ -1,0 +1,51 @@
+"""Batches of several blocks give what one pass gives, at and around each size of block."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfops
+from tests.helpers import always_tiles, assert_close, normal, rows
+from tfops import raw
+from tfops._core.blocks import SIZES
+
+FILTER = normal(3 * 4, 4, dtype="float64")
+
+
+def tree(x, filter):
+    """Binary trees, so half the nodes are inner."""
+    parents = (tf.ragged.range(x.row_lengths()) - 1) // 2
+    return raw.ragged_tree_conv(x, parents, tf.reshape(filter, [4, 3, 4]), max_depth=3).values
+
+
+OPS = {
+    "direct": lambda x, filter: raw.sequence_conv(x, filter, context_stride=2).values,
+    "tiles": lambda x, filter: raw.sequence_conv(x, filter, context_start=-1).values,
+    "tree": tree,
+    "max": lambda x, filter: raw.sequence_pool(x, "max") @ filter[:4],
+    "average": lambda x, filter: raw.sequence_pool(x, "average") @ filter[:4],
+    "shuffle": lambda x, filter: raw.shuffle_channel(x.values, 2) @ filter[:4],
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.slow
+def test_blocks_agree_with_one_pass(name, xla):
+    def step(x):
+        filter = tf.constant(FILTER)
+        with always_tiles() if name == "tiles" else contextlib.nullcontext():
+            with tf.GradientTape() as tape:
+                tape.watch([x.values, filter])
+                y = OPS[name](x, filter)
+                loss = tf.reduce_sum(tf.sin(y))
+            return [y, *tape.gradient(loss, [x.values, filter])]
+
+    for total in [size + more for size in SIZES for more in (-1, 0, 1)] + [70_001]:
+        lengths = np.random.default_rng(total).multinomial(total, np.ones(600) / 600)
+        x = rows(lengths, 4, dtype="float64")
+        with tfops.without_xla():
+            expected = step(x)
+        for pair in zip(step(x), expected, strict=True):
+            assert_close(*pair, 1e-9)

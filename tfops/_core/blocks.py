@@ -1,0 +1,168 @@
+"""Running a function over blocks of items, and joining the results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfops._core.indexing import on_host
+from tfops._core.precision import accumulator, widened
+
+# What compiled kernels see, whatever the number of items. Each serves from its own size up.
+SIZES = (512, 4096, 32768)
+
+
+class Source:
+    """Values to gather from, in which the index `total` reads zeros."""
+
+    def __init__(self, values: tf.Tensor) -> None:
+        self.values, self.total = values, tf.shape(values)[0]
+        self.extended = tf.concat([values, tf.zeros(_one_row(values), values.dtype)], 0)
+        self.extended.set_shape([None, *values.shape[1:]])
+
+    def take(self, indices: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.extended, indices)
+
+
+class Gather(NamedTuple):
+    """`source.take(indices)`, put off to be done a block at a time. The items lie along `axis`."""
+
+    source: Source
+    indices: tf.Tensor
+    axis: int = 0
+
+
+class Place(NamedTuple):
+    """Where a result of shape `[parts, items, ...]` goes, among `total` rows.
+
+    `rows` is `[parts, items]`. It names each row once, and holds `total` for parts to drop.
+    """
+
+    rows: tf.Tensor
+    total: tf.Tensor
+
+
+Items = Sequence[tf.Tensor | Gather]
+
+
+def count_of(items: Items) -> tf.Tensor:
+    first = items[0]
+    if isinstance(first, Gather):
+        return tf.shape(first.indices)[first.axis]
+    return tf.shape(first)[0]
+
+
+@on_host
+def fixed_size(count: tf.Tensor) -> tf.Tensor:
+    sizes = tf.constant(SIZES)
+    return tf.reduce_max(tf.where(sizes <= count, sizes, SIZES[0]))
+
+
+@on_host
+def even_size(count: tf.Tensor, most: int) -> tf.Tensor:
+    """The size of the fewest equal blocks of at most `most` items."""
+    return tf.maximum(_ceil(count, tf.maximum(_ceil(count, most), 1)), 1)
+
+
+def at_once(function: Callable[..., Any], items: Items, place: Place | None) -> list[tf.Tensor]:
+    tensors = [x.source.take(x.indices) if isinstance(x, Gather) else x for x in items]
+    results = tf.nest.flatten(function(*tensors))
+    if place is not None:
+        results[0] = _placed(results[0], 2, place)
+    return results
+
+
+def in_blocks(
+    function: Callable[..., Any],
+    items: Items,
+    size: tf.Tensor,
+    joined: int,
+    sum_like: tf.Tensor | None,
+    place: Place | None,
+) -> list[tf.Tensor]:
+    """Call `function` on `size` items at a time, with zeros after the last.
+
+    Its first `joined` results have the dtype of the first of `items`, and are laid end to end. With
+    `sum_like`, one more result has that shape and dtype, and is summed.
+    """
+    count = count_of(items)
+    blocks = tf.maximum(_ceil(count, size), 1)
+    cutters = [_cutter(item, size, blocks) for item in items]
+    dtype = (items[0].source.values if isinstance(items[0], Gather) else items[0]).dtype
+    shapes: list[tf.TensorShape] = []
+
+    def step(i: tf.Tensor, arrays: Any, sums: Any) -> Any:
+        results = tf.nest.flatten(function(*(cut(i) for cut in cutters)))
+        shapes[:] = [result.shape for result in results]
+        arrays = [array.write(i, x) for array, x in zip(arrays, results, strict=False)]
+        sums = [tf.ensure_shape(total + widened(results[-1]), total.shape) for total in sums]
+        return i + 1, arrays, sums
+
+    arrays = [tf.TensorArray(dtype, blocks, infer_shape=False) for _ in range(joined)]
+    sums = [] if sum_like is None else [tf.zeros(sum_like.shape, accumulator(sum_like.dtype))]
+    # With two at a time, one block's gathers overlap another's products.
+    _, arrays, sums = tf.while_loop(
+        lambda i, *_: i < blocks, step, (0, arrays, sums), parallel_iterations=2
+    )
+    results = []
+    for array, shape in zip(arrays, shapes, strict=False):
+        stacked = array.stack()
+        if place is None:
+            results.append(_trim_to(tf.reshape(stacked, [blocks * size, *shape[1:]]), count))
+        else:
+            stacked.set_shape([None, shape[0], None, *shape[2:]])
+            results.append(_placed(stacked, 3, _by_block(place, size, blocks)))
+    return results + [tf.cast(total, dtype) for total in sums]
+
+
+def _one_row(x: tf.Tensor) -> list[Any]:
+    return [1, *(tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape) if i)]
+
+
+def _trim_to(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Shorten the first axis without a copy."""
+    trimmed = tf.slice(x, [0] * x.shape.rank, [length] + [-1] * (x.shape.rank - 1))
+    trimmed.set_shape([None, *x.shape[1:]])
+    return trimmed
+
+
+def _cutter(item: tf.Tensor | Gather, size: tf.Tensor, blocks: tf.Tensor) -> Callable[..., Any]:
+    """A function from a block's number to its part of `item`."""
+    if not isinstance(item, Gather):
+        return lambda i: _pad_to(item[i * size : (i + 1) * size], size)
+    source, axis = item.source, item.axis
+    indices = on_host(_pad_to)(item.indices, blocks * size, axis, source.total)
+
+    @on_host
+    def part(i: tf.Tensor) -> tf.Tensor:
+        return indices[(slice(None),) * axis + (slice(i * size, (i + 1) * size),)]
+
+    return lambda i: source.take(part(i))
+
+
+def _pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.Tensor:
+    paddings = [[0, size - tf.shape(x)[i] if i == axis else 0] for i in range(x.shape.rank)]
+    padded = tf.pad(x, paddings, constant_values=value)
+    padded.set_shape([None if i == axis else n for i, n in enumerate(x.shape)])
+    return padded
+
+
+@on_host
+def _by_block(place: Place, size: tf.Tensor, blocks: tf.Tensor) -> Place:
+    """`place` for `[blocks, parts, size]`."""
+    rows = _pad_to(place.rows, blocks * size, 1, place.total)
+    return place._replace(rows=tf.transpose(tf.reshape(rows, [-1, blocks, size]), [1, 0, 2]))
+
+
+def _placed(x: tf.Tensor, flattened: int, place: Place) -> tf.Tensor:
+    return tf.gather(tf.reshape(x, [-1, *x.shape[flattened:]]), _sources(place))
+
+
+@on_host
+def _sources(place: Place) -> tf.Tensor:
+    rows = tf.reshape(place.rows, [-1])
+    return tf.math.unsorted_segment_sum(tf.range(tf.size(rows)), rows, place.total + 1)[:-1]
+
+
+def _ceil(count: tf.Tensor, size: Any) -> tf.Tensor:
+    return (count + (size - 1)) // size

@@ -1,0 +1,42 @@
+"""Where index work runs, and the little of it whose shape depends on values."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import tensorflow as tf
+
+from tfops._core import mode
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def on_host(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep index work on the CPU.
+
+    A GPU holds int32 tensors on the host, yet has device kernels for some ops on them, so left to
+    itself it copies them to and fro at every few steps.
+    """
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        now = mode.current()
+        if now.inside_xla or not (now.gpu or now.exported):
+            return function(*args, **kwargs)
+        with tf.device("CPU:0"):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def at_least(wanted: tf.Tensor) -> tf.Tensor:
+    """The places where `wanted` is true, or all places in a graph that XLA may compile whole."""
+    now = mode.current()
+    if now.inside_xla or now.exported:
+        return tf.range(tf.size(wanted))
+    # Not `tf.where(wanted)`, which gives wrong values if a caller compiles this graph once saved.
+    kept = tf.cast(wanted, tf.int32)
+    count = tf.reduce_sum(kept)
+    places = tf.where(wanted, tf.cumsum(kept, exclusive=True), count)
+    return tf.math.unsorted_segment_sum(tf.range(tf.size(kept)) * kept, places, count + 1)[:-1]
