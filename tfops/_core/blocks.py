@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, sizes
 from tfops._core.precision import accumulator, widened
 
 # What compiled kernels see, whatever the number of items. Each serves from its own size up.
@@ -17,7 +17,7 @@ class Source:
 
     def __init__(self, values: tf.Tensor) -> None:
         self.values, self.total = values, tf.shape(values)[0]
-        self.extended = tf.concat([values, tf.zeros(_one_row(values), values.dtype)], 0)
+        self.extended = tf.concat([values, tf.zeros([1, *sizes(values)[1:]], values.dtype)], 0)
         self.extended.set_shape([None, *values.shape[1:]])
 
     def take(self, indices: tf.Tensor) -> tf.Tensor:
@@ -54,8 +54,7 @@ def count_of(items: Items) -> tf.Tensor:
 
 @on_host
 def fixed_size(count: tf.Tensor) -> tf.Tensor:
-    sizes = tf.constant(SIZES)
-    return tf.reduce_max(tf.where(sizes <= count, sizes, SIZES[0]))
+    return tf.reduce_max(tf.where(tf.constant(SIZES) <= count, SIZES, SIZES[0]))
 
 
 @on_host
@@ -113,10 +112,6 @@ def in_blocks(
             stacked.set_shape([None, shape[0], None, *shape[2:]])
             results.append(_placed(stacked, 3, _by_block(place, size, blocks)))
     return results + [tf.cast(total, dtype) for total in sums]
-
-
-def _one_row(x: tf.Tensor) -> list[Any]:
-    return [1, *(tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape) if i)]
 
 
 def _trim_to(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:

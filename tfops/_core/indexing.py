@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import tensorflow as tf
 
@@ -28,6 +28,11 @@ def on_host(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     return run
+
+
+def sizes(x: tf.Tensor) -> list[Any]:
+    """Each size of `x`: an int where it is known, which saves ops, and otherwise a tensor."""
+    return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
 
 
 def at_least(wanted: tf.Tensor) -> tf.Tensor:

@@ -1,9 +1,12 @@
 """Moving between a padded batch and its real steps."""
 
+from typing import Any
+
+import numpy as np
 import tensorflow as tf
 
 from tfops._core.blocks import Source
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, sizes
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op
 from tfops._core.rows import innermost_splits, splits_of, with_innermost
@@ -14,18 +17,20 @@ def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
     """View `[rows, steps, ...]` as ragged rows of equal length."""
     if isinstance(x, tf.RaggedTensor):
         return x
-    shape = tf.shape(x)
-    values = tf.reshape(x, tf.concat([[shape[0] * shape[1]], shape[2:]], 0))
-    values.set_shape([None, *x.shape[2:]])
-    splits = tf.range(shape[0] + 1) * shape[1]
-    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+    rows, steps, *features = sizes(x)
+    values = tf.reshape(x, [rows * steps, *features])
+    return tf.RaggedTensor.from_row_splits(values, _multiples(rows, steps), validate=False)
+
+
+def _multiples(rows: Any, steps: Any) -> Any:
+    if tf.executing_eagerly():
+        return tf.constant(np.arange(rows + 1) * steps, tf.int32)
+    return tf.range(rows + 1) * steps
 
 
 def as_padded(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Undo `as_rows`: give flat `values` the rows and steps of `like`."""
-    padded = tf.reshape(values, tf.concat([tf.shape(like)[:2], tf.shape(values)[1:]], 0))
-    padded.set_shape([*like.shape[:2], *values.shape[1:]])
-    return padded
+    return tf.reshape(values, [*sizes(like)[:2], *sizes(values)[1:]])
 
 
 class Packing:

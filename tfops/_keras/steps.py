@@ -22,7 +22,7 @@ class Steps:
                 f"The input must have shape [rows, steps, ...]. Received: shape {inputs.shape}"
             )
         self._inputs = inputs
-        self._packing = None if mask is None else Packing(_flat_mask(inputs, mask))
+        self._packing = None if mask is None else Packing(_checked_mask(inputs, mask))
         self.rows = self.select(inputs)
 
     def select(self, x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
@@ -48,6 +48,8 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
             f"{rule}. Received: {forms[0]} shape {x.shape} for {forms[1]} shape {like.shape}"
         )
     if not ranks[0]:
+        if x.shape[:2].is_fully_defined() and x.shape[:2].as_list() == like.shape[:2].as_list():
+            return x
         found, wanted = tf.shape(x)[:2], tf.shape(like)[:2]
         fits = tf.reduce_all(tf.equal(found, wanted))
         return checks.require(x, fits, rule + ". Received: {} for {}", found, wanted)
@@ -63,16 +65,17 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
     return x.with_flat_values(checks.require(x.flat_values, fits, message, found, wanted))
 
 
-def _flat_mask(inputs: Any, mask: Any) -> tf.Tensor:
+def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:
     ragged = isinstance(inputs, tf.RaggedTensor)
     if mask.shape.rank != (inputs.ragged_rank + 1 if ragged else 2):
         raise ValueError(
             "`mask` must have shape [rows, steps]; nested rows must be ragged. "
             f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
         )
-    mask = as_rows(same_steps("mask", mask, inputs, "the input")).flat_values
-    checked = (
-        [checked_splits("inputs", inputs.flat_values, innermost_splits(inputs))] if ragged else []
-    )
-    with tf.control_dependencies(checked):
-        return tf.identity(tf.cast(mask, tf.bool))
+    mask = tf.cast(same_steps("mask", mask, inputs, "the input"), tf.bool)
+    if not ragged:
+        return mask
+    with tf.control_dependencies(
+        [checked_splits("inputs", inputs.flat_values, innermost_splits(inputs))]
+    ):
+        return tf.identity(mask.flat_values)
