@@ -69,6 +69,10 @@ def main(train_path: str, test_path: str) -> None:
     models = {name: make_model(vectorize.vocabulary_size(), packages.get(name)) for name in forms}
     data = {name: batches(*train, form) for name, form in forms.items()}
     times: dict[str, list[float]] = {name: [] for name in forms}
+    for dataset in data.values():
+        list(dataset)  # fill the caches
+    # Keras's own first steps in a process belong to no contender.
+    make_model(2, None).fit(np.ones((2, 2), int), np.ones(2), verbose=0)
     for _ in range(EPOCHS):
         for name, model in models.items():
             times[name].append(seconds(model.fit, data[name], shuffle=False, verbose=0))

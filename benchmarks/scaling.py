@@ -1,25 +1,19 @@
-"""Time and peak memory for each step, as the workload grows and on lopsided shapes. Linux only."""
+"""Time and peak tensor memory for each step, at 100 times a workload and on lopsided shapes."""
 
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import ctypes
-import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import workloads
 from timing import header, row, seconds
 from with_tensorflow import ours, released
 from workloads import SEQUENCES, TREES, normal
 
 MILLION = 10**6
-
-
-def memory(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def measure(
@@ -31,11 +25,11 @@ def measure(
     arrays = {"x": normal(total, features), "g": normal(total, w.shape[-1]), "w": w}
     run = contender(name)({**arrays, "splits": np.cumsum([0, *lengths]), "parents": parents})
     run()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # hand freed memory back, so that the peak shows it
-    Path("/proc/self/clear_refs").write_text("5")  # reset this process's peak
-    before = memory("VmRSS")
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     times = [seconds(run) for _ in range(3 if total > 10**5 else 51)]
-    return 1e6 * np.median(times) / total, (memory("VmHWM") - before) / 1e3 / total
+    peak = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+    return 1e6 * np.median(times) / total, peak / 1e3 / total
 
 
 def main() -> None:

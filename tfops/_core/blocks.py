@@ -12,13 +12,21 @@ from tfops._core.precision import accumulator, widened
 SIZES = (512, 4096, 32768)
 
 
-class Source:
+class Source(NamedTuple):
     """Values to gather from, in which the index `total` reads zeros."""
 
-    def __init__(self, values: tf.Tensor) -> None:
-        self.values, self.total = values, tf.shape(values)[0]
-        self.extended = tf.concat([values, tf.zeros([1, *sizes(values)[1:]], values.dtype)], 0)
-        self.extended.set_shape([None, *values.shape[1:]])
+    values: tf.Tensor
+    extended: tf.Tensor
+
+    @classmethod
+    def of(cls, values: tf.Tensor) -> "Source":
+        extended = tf.concat([values, tf.zeros([1, *sizes(values)[1:]], values.dtype)], 0)
+        extended.set_shape([None, *values.shape[1:]])
+        return cls(values, extended)
+
+    @property
+    def total(self) -> tf.Tensor:
+        return tf.shape(self.values)[0]
 
     def take(self, indices: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.extended, indices)
@@ -59,8 +67,11 @@ def fixed_size(count: tf.Tensor) -> tf.Tensor:
 
 @on_host
 def even_size(count: tf.Tensor, most: int) -> tf.Tensor:
-    """The size of the fewest equal blocks of at most `most` items."""
-    return tf.maximum(_ceil(count, tf.maximum(_ceil(count, most), 1)), 1)
+    """The size of the fewest equal blocks of at most `most` items.
+
+    It is a multiple of 16, because oneDNN takes a millisecond to set up each new batched product.
+    """
+    return 16 * tf.maximum(_ceil(count, 16 * tf.maximum(_ceil(count, most), 1)), 1)
 
 
 def at_once(function: Callable[..., Any], items: Items, place: Place | None) -> list[tf.Tensor]:
@@ -98,7 +109,7 @@ def in_blocks(
         return i + 1, arrays, sums
 
     arrays = [tf.TensorArray(dtype, blocks, infer_shape=False) for _ in range(joined)]
-    sums = [] if sum_like is None else [tf.zeros(sum_like.shape, accumulator(sum_like.dtype))]
+    sums = [] if sum_like is None else [tf.zeros(sizes(sum_like), accumulator(sum_like.dtype))]
     # With two at a time, one block's gathers overlap another's products.
     _, arrays, sums = tf.while_loop(
         lambda i, *_: i < blocks, step, (0, arrays, sums), parallel_iterations=2

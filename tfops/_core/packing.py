@@ -71,7 +71,7 @@ def _pack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
 
 
 def _unpack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    return Source(x).take(places)
+    return Source.of(x).take(places)
 
 
 @one_call(1, 1, 1)

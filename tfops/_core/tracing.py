@@ -65,3 +65,27 @@ def one_call(*open_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return run
 
     return decorate
+
+
+def seldom_run(body: Callable[P, R]) -> Callable[P, R]:
+    """For a large branch that many models never take, and shouldn't wait for.
+
+    It is traced once for all its callers, and not copied into each. Its positional arguments are
+    nests of tensors whose first axis varies, and its keywords are constants.
+    """
+
+    @functools.lru_cache(maxsize=256)
+    def graph(specs: Any, options: Any, now: mode.Mode) -> Any:
+        with mode.using(**now._asdict()), tf.init_scope():
+            apart = traced(body, specs, options, experimental_attributes={"_noinline": True})
+            return apart.get_concrete_function()
+
+    @functools.wraps(body)
+    def run(*tensors: P.args, **options: P.kwargs) -> R:
+        now = mode.current()
+        if tf.executing_eagerly() or now.portable or now.inside_xla:
+            return body(*tensors, **options)
+        specs = tf.nest.map_structure(lambda x: spec_of(x, 1), tensors)
+        return graph(specs, tuple(options.items()), now)(*tensors)
+
+    return run

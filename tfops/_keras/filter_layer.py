@@ -56,7 +56,9 @@ class FilterLayer(StepLayer):
     def _activate(self, outputs: tf.RaggedTensor) -> tf.RaggedTensor:
         values = outputs.flat_values
         if self.bias is not None:
-            values = values + tf.convert_to_tensor(self.bias)
+            # A sum would be fused with the product into a oneDNN op, which takes a millisecond or
+            # more to set up for each new number of steps.
+            values = values - tf.convert_to_tensor(self.bias) * -1
         outputs = outputs.with_flat_values(self.activation(values))
         self._penalise(outputs)
         return outputs

@@ -1,11 +1,14 @@
 """Linear combinations of a few arrays, as one matrix product."""
 
-import numpy as np
+from typing import Any
+
 import tensorflow as tf
 
+from tfops._core.indexing import sizes
 
-def mix(matrix: np.ndarray, x: tf.Tensor) -> tf.Tensor:
-    """Multiply the first of the three axes of `x` by the small constant `matrix`."""
-    mixed = tf.constant(matrix, x.dtype) @ tf.reshape(x, [matrix.shape[1], -1])
-    middle = tf.shape(x)[1] if x.shape[1] is None else x.shape[1]
-    return tf.reshape(mixed, [len(matrix), middle, x.shape[2]])
+
+def mix(matrix: Any, x: tf.Tensor, transpose: bool = False) -> tf.Tensor:
+    """Multiply the first of the three axes of `x` by the small `matrix`, or by its transpose."""
+    matrix, (count, *others) = tf.cast(matrix, x.dtype), sizes(x)
+    mixed = tf.matmul(matrix, tf.reshape(x, [count, -1]), transpose_a=transpose)
+    return tf.reshape(mixed, [sizes(matrix)[transpose], *others])

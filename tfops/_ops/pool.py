@@ -57,7 +57,7 @@ def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: floa
 
 def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     if pool_type in ("first", "last"):
-        return Saving(Source(x).take(_ends(splits, pool_type)), [])
+        return Saving(Source.of(x).take(_ends(splits, pool_type)), [])
     wide, row, rows = widened(x), row_of(splits, tf.shape(x)[0]), tf.size(splits) - 1
     if pool_type != "max":
         sums, lengths = tf.math.unsorted_segment_sum(wide, row, rows), on_host(lengths_of)(splits)
@@ -65,7 +65,7 @@ def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     peaks = tf.math.unsorted_segment_max(wide, row, rows)
     # The segment maximum may skip NaN, and never goes below the lowest finite number. The count of
     # steps that reach it shows both: NaN for the one, 0 for a row of -inf.
-    [hits] = _hits.map([wide, Gather(Source(peaks), row)])
+    [hits] = _hits.map([wide, Gather(Source.of(peaks), row)])
     ties = tf.math.unsorted_segment_sum(hits, row, rows)
     peaks = tf.where(ties > 0, peaks, tf.constant(-math.inf, wide.dtype))
     peaks = tf.where(tf.not_equal(ties, ties), tf.constant(math.nan, wide.dtype), peaks)
@@ -86,7 +86,7 @@ def _backward(
         g, per_step = g / tf.maximum(ties, 1), [hits]
     else:
         per_step = [slots.step, slots.length]
-    [d_x] = _pool_gradient.map([Gather(Source(g), slots.row), *per_step], pool_type=pool_type)
+    [d_x] = _pool_gradient.map([Gather(Source.of(g), slots.row), *per_step], pool_type=pool_type)
     return tf.cast(d_x, x.dtype)
 
 

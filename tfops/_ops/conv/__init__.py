@@ -44,11 +44,11 @@ def _convolve(
 
 # Both passes make the `Source` before they branch, so that the graph optimizer shares one copy.
 def _forward(x: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
-    return _cheaper(direct.forward, winograd.forward, Source(x), *others, **options)
+    return _cheaper(direct.forward, winograd.forward, Source.of(x), *others, **options)
 
 
 def _backward(g: tf.Tensor, x: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
-    return _cheaper(direct.backward, winograd.backward, g, Source(x), *others, **options)
+    return _cheaper(direct.backward, winograd.backward, g, Source.of(x), *others, **options)
 
 
 def _cheaper(

@@ -20,7 +20,7 @@ def forward(x: Source, filter: tf.Tensor, *others: tf.Tensor, window: Window) ->
     *padding, splits = others
     taps = _taps(splits, x.total, window, padded=bool(padding))
     return _apply(
-        Source(tf.concat([*padding, x.values], 0)) if padding else x, taps, filter, window
+        Source.of(tf.concat([*padding, x.values], 0)) if padding else x, taps, filter, window
     )
 
 
@@ -32,7 +32,7 @@ def backward(
     Both gradients are products with that one array, so the input's windows are never needed again.
     """
     splits = others[-1]
-    received = Gather(Source(g), _readers(splits, x.total, tf.shape(g)[0], window))
+    received = Gather(Source.of(g), _readers(splits, x.total, tf.shape(g)[0], window))
     d_x, d_filter = _conv_gradient.map([received, x.values], filter, summed=True)
     if len(others) == 1:
         return [d_x, d_filter]
@@ -54,7 +54,7 @@ def _apply(source: Source, taps: tf.Tensor, filter: tf.Tensor, window: Window) -
     by_tap = tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, size * filters])
     [products] = _conv.map([source.values], by_tap)
     cells = on_host(_cells)(taps, source.total, size)
-    terms = Source(tf.reshape(products, [-1, filters])).take(cells)
+    terms = Source.of(tf.reshape(products, [-1, filters])).take(cells)
     return tf.cast(tf.reduce_sum(widened(terms), 1), filter.dtype)
 
 

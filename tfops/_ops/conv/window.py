@@ -86,7 +86,7 @@ class Reads(NamedTuple):
 
     def steps(self, offsets: Any) -> tf.Tensor:
         """`[offsets, slots]`: the steps at `offsets` from each anchor."""
-        return tf.constant(offsets, tf.int32)[:, None] + self.anchor  # broadcasts best this way up
+        return tf.reshape(tf.cast(offsets, tf.int32), [-1, 1]) + self.anchor  # fastest this way up
 
     def indices(self, steps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         """The slots that hold `steps`. Outside the row it is `total`, which reads as zeros."""

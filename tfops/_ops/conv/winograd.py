@@ -8,16 +8,20 @@ Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016, arXiv
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfops._core.indexing import sizes
 from tfops._core.kernel import Gather, Place, Source, kernel
 from tfops._core.precision import exact_float32
 from tfops._core.rows import lengths_of, slots_of, splits_of, spread
+from tfops._core.tracing import seldom_run
 from tfops._ops.conv.window import Reads, Window
 from tfops._ops.mixing import mix
 
+SIZES = (3, 4, 5)
 TILE = 4
 FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than the products they save
 BLOCK = 384  # tiles at a time
@@ -32,7 +36,7 @@ def overhead(window: Window, channels: tuple[int, int], dtype: tf.DType) -> floa
     that must not see the future stay direct.
     """
     suits = (
-        3 <= window.size <= 5
+        window.size in SIZES
         and window.keeps_lengths
         and window.dilation == 1
         and window.down > 0
@@ -41,7 +45,7 @@ def overhead(window: Window, channels: tuple[int, int], dtype: tf.DType) -> floa
         and exact_float32()
     )
     # Transforming the filter, and the fixed cost of the extra ops.
-    return 600 + 2e7 / (channels[0] * channels[1]) if suits else None
+    return 1000 + 4e7 / (channels[0] * channels[1]) if suits else None
 
 
 def saving(splits: tf.Tensor, window: Window) -> tf.Tensor:
@@ -51,56 +55,79 @@ def saving(splits: tf.Tensor, window: Window) -> tf.Tensor:
 
 
 def forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, *, window: Window) -> tf.Tensor:
-    _, G, B = _matrices(window.size)
-    reads = _reads(splits)
-    tiles = _tiles(x, reads, window.start, len(B))
-    place = Place(_tiles(x, reads, 0, TILE).indices, x.total)
-    return _tiled_conv.map([tiles], mix(G, filter), place=place, block=BLOCK)[0]
+    return _forward(x, filter, splits, tf.constant(window.start))
 
 
 def backward(
     g: tf.Tensor, x: Source, filter: tf.Tensor, splits: tf.Tensor, *, window: Window
 ) -> list[tf.Tensor]:
+    return _backward(g, x, filter, splits, tf.constant(window.start))
+
+
+# These take the window as tensors, so that one trace serves every size.
+@seldom_run
+def _forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+    filter, reads = mix(_matrix("G", sizes(filter)[0]), filter), _reads(splits)
+    tiles = _tiles(x, reads, start, sizes(filter)[0])
+    place = Place(_tiles(x, reads, 0, TILE).indices, x.total)
+    return _tiled_conv.map([tiles], filter, place=place, block=BLOCK)[0]
+
+
+@seldom_run
+def _backward(
+    g: tf.Tensor, x: Source, filter: tf.Tensor, splits: tf.Tensor, start: tf.Tensor
+) -> list[tf.Tensor]:
     """The input's gradient is `g` under the mirrored filter. The filter's shares its tiles."""
-    _, G, B = _matrices(window.size)
-    mirrored = G[:, ::-1]
-    reads = _reads(splits)
+    size, reads = sizes(filter)[0], _reads(splits)
+    mirrored = tf.reverse(_matrix("G", size), [1])
     tiles = [
-        _tiles(Source(g), reads, 1 - window.size - window.start, len(B)),
+        _tiles(Source.of(g), reads, 1 - size - start, size + (TILE - 1)),
         _tiles(x, reads, 0, TILE),
     ]
     place = Place(tiles[1].indices, x.total)
     d_x, d_filter = _tiled_conv_gradient.map(
         tiles, mix(mirrored, filter), summed=True, place=place, block=BLOCK
     )
-    return [d_x, mix(mirrored.T, d_filter)]
+    return [d_x, mix(mirrored, d_filter, transpose=True)]
 
 
 @kernel()
 def _tiled_conv(tiles: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
-    A, _, B = _matrices(filter.shape[0] + 1 - TILE)
-    return mix(A, mix(B, tiles) @ filter)
+    size = sizes(filter)[0] - (TILE - 1)
+    return mix(_matrix("A", size), mix(_matrix("B", size), tiles) @ filter)
 
 
 @kernel()
 def _tiled_conv_gradient(g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor) -> list[tf.Tensor]:
-    A, _, B = _matrices(filter.shape[0] + 1 - TILE)
-    g = mix(B, g)
+    size = sizes(filter)[0] - (TILE - 1)
+    A, g = _matrix("A", size), mix(_matrix("B", size), g)
     return [
         mix(A, tf.matmul(g, filter, transpose_b=True)),
-        tf.matmul(mix(A.T, x), g, transpose_a=True),
+        tf.matmul(mix(A, x, transpose=True), g, transpose_a=True),
     ]
 
 
+def _matrix(name: str, size: Any) -> Any:
+    """One of `_matrices`, for a size that may be a tensor."""
+    if not tf.is_tensor(size):
+        return _matrices(size)[name]
+    table = np.zeros([max(SIZES) + 1, len(_POINTS) + 1, len(_POINTS) + 1])
+    shapes = np.zeros([len(table), 2], "int32")
+    for known in SIZES:
+        rows, columns = shapes[known] = _matrices(known)[name].shape
+        table[known, :rows, :columns] = _matrices(known)[name]
+    return tf.slice(tf.gather(table, size), [0, 0], tf.gather(shapes, size))
+
+
 @functools.cache
-def _matrices(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _matrices(size: int) -> dict[str, np.ndarray]:
     """A, G and B, from evaluating polynomials at `_POINTS` and at infinity (Toom-Cook)."""
     n = TILE + size - 1
 
     def evaluate(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS[: n - 1], terms, increasing=True), np.eye(terms)[-1]])
 
-    return evaluate(TILE).T, evaluate(size), np.linalg.inv(evaluate(n)).T
+    return {"A": evaluate(TILE).T, "G": evaluate(size), "B": np.linalg.inv(evaluate(n)).T}
 
 
 def _row_tiles(splits: tf.Tensor) -> tf.Tensor:
@@ -115,6 +142,6 @@ def _reads(splits: tf.Tensor) -> Reads:
     return Reads(tiles.step * TILE, tf.gather(splits, tiles.row), lengths)
 
 
-def _tiles(x: Source, reads: Reads, first: int, count: int) -> Gather:
+def _tiles(x: Source, reads: Reads, first: Any, count: Any) -> Gather:
     """`[count, tiles, channels]`: the `count` steps from `first` on, for each tile."""
-    return Gather(x, reads.indices(reads.steps(first + np.arange(count)), x.total), axis=1)
+    return Gather(x, reads.indices(reads.steps(tf.range(first, first + count)), x.total), axis=1)
