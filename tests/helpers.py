@@ -117,9 +117,14 @@ def _storable(array):
     return array.astype("S") if array.dtype == object else array
 
 
-def always_tiles():
-    """Force Winograd's tiles, which small batches and float64 never get."""
-    return mock.patch.object(winograd, "overhead", return_value=-np.inf)
+def always_tiles(guarded=False):
+    """Force Winograd's tiles, which small batches, float64 and uneven values never get.
+
+    With `guarded`, the values still have their say. The overheads differ since traces are cached.
+    """
+    if guarded:
+        return mock.patch.multiple(winograd, overhead=lambda *_: -1e9)
+    return mock.patch.multiple(winograd, overhead=lambda *_: -np.inf, even=lambda _: True)
 
 
 def compiled_kernels(graph_def):

@@ -143,7 +143,7 @@ def test_a_graph_of_raw_ops_converts_with_its_tiles(target):
             concrete = function.get_concrete_function()
             converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
             runner = Interpreter(model_content=converter.convert()).get_signature_runner()
-    for length in (7, 12_000):  # the direct product, then tiles
+    for length in (7, 20_000):  # the direct product, then tiles
         inputs = {
             "values": normal(length, 64),
             "splits": np.array([0, length]),

@@ -109,3 +109,74 @@ def test_a_tagger_trains_saves_and_resumes(padded, tmp_path):
     copy = keras.saving.load_model(tmp_path / "tagger.keras")
     assert copy.evaluate(ids, tags, verbose=0, return_dict=True) == pytest.approx(scores)
     assert_close(copy.predict(ids, batch_size=16, verbose=0), model(ids))
+
+
+def constant_tagger(loss, **options):
+    layers = [keras.Input((None, 1)), PerStep(keras.layers.Dense(2, kernel_initializer="zeros"))]
+    model = keras.Sequential(layers)
+    model.compile(keras.optimizers.SGD(0.0), loss, **options)
+    return model
+
+
+X, TAGS = np.ones((1, 2, 1)), np.array([[0, 1]])
+
+
+def test_class_weights_apply_to_steps_and_are_saved(tmp_path):
+    model = constant_tagger(PerStepLoss(crossentropy(), class_weight={1: 10}))
+    assert_close(model.fit(X, TAGS, verbose=0).history["loss"], [5.5 * np.log(2)])
+    model.save(tmp_path / "model.keras")
+    copy = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(copy.evaluate(X, TAGS, verbose=0), 5.5 * np.log(2))
+
+
+def test_class_weights_with_one_hot_and_binary_labels_and_sample_weights():
+    weights, expected = {2: 3.0, 0: 0.5, 7: 9.0}, EACH * [0.5, 3, 1, 1]
+    loss = PerStepLoss(crossentropy(), class_weight=weights)
+    assert_close(loss(LABELS, LOGITS, np.array([2, 9, 3])), np.mean(expected * [2, 2, 2, 3]))
+    assert_close(loss(LABELS, LOGITS, 2.0), 2 * expected.mean())
+    loss = PerStepLoss(keras.losses.CategoricalCrossentropy(True), class_weight=weights)
+    assert_close(loss(tf.one_hot(LABELS, 3), LOGITS), expected.mean())
+    y = tf.ragged.constant([[0.0, 1.0]])
+    assert_close(PerStepLoss("mae", class_weight={1: 5})(y, y + 1), 3.0)
+
+
+@pytest.mark.parametrize(
+    ("given", "error"), [([1, 2], TypeError), ({"a": 1}, TypeError), ({0: -1}, ValueError)]
+)
+def test_bad_class_weights(given, error):
+    with pytest.raises(error, match="`class_weight"):
+        PerStepLoss("mse", class_weight=given)
+
+
+@pytest.mark.parametrize("dataset", [False, True])
+def test_the_class_weight_of_fit_is_refused_and_its_sample_weight_is_not(dataset):
+    model = constant_tagger(PerStepLoss(crossentropy()))
+    data = [tf.data.Dataset.from_tensors((X, TAGS))] if dataset else [X, TAGS]
+    with pytest.raises(ValueError, match=r"`class_weight` of `fit`.*pass it to `PerStepLoss`"):
+        model.fit(*data, class_weight={0: 1, 1: 10}, shuffle=False, verbose=0)
+    history = model.fit(X, TAGS, sample_weight=np.array([3.0]), verbose=0).history
+    assert_close(history["loss"], [3 * np.log(2)])
+
+
+@pytest.mark.parametrize(
+    ("metric", "name", "rises"),
+    [("accuracy", "accuracy", True), (keras.metrics.MeanAbsoluteError(name="off"), "off", False)],
+)
+def test_callbacks_know_which_way_a_metric_improves(metric, name, rises, tmp_path):
+    model = constant_tagger(PerStepLoss("mse"), metrics=[PerStepMetric(metric)])
+    options = {"monitor": f"val_{name}", "save_best_only": True}
+    callback = keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", **options)
+    y = np.ones((1, 2, 2))
+    model.fit(X, y, validation_data=(X, y), callbacks=[callback], verbose=0)
+    assert bool(callback.monitor_op(1, 0)) == rises
+    assert (tmp_path / "best.keras").exists()
+
+
+def test_lambdas_train():
+    def _own(a, b):
+        return a - b
+
+    metrics = [PerStepMetric(lambda a, b: 2 * (a - b)), PerStepMetric(_own)]
+    model = constant_tagger(PerStepLoss(lambda a, b: tf.abs(a - b)), metrics=metrics)
+    history = model.fit(X, np.ones((1, 2, 2)), verbose=0).history
+    assert sorted(x[0] for x in history.values()) == [1, 1, 2]

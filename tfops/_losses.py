@@ -1,5 +1,7 @@
 """Keras losses and metrics over the steps of ragged labels and predictions."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -7,6 +9,7 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._keras.base import check_backend, register
+from tfops._keras.quirks.fitting import fit_has_class_weight, pass_direction
 from tfops._keras.quirks.masks import mask_of
 from tfops._keras.steps import Steps, same_steps
 
@@ -18,6 +21,8 @@ class PerStepLoss(keras.Loss):
     Args:
         loss: A loss, its name, or a function. Its reduction applies to the steps of all rows.
         name: Defaults to that of `loss`.
+        class_weight: A dict from class to weight, 1 for a class left out, by which each step's loss
+            is multiplied. The `class_weight` of `fit` can't do that: it would weigh whole rows.
 
     Shapes:
         Labels `[rows, (steps), ...]` and predictions `[rows, (steps), outputs]`, both ragged, or
@@ -29,16 +34,22 @@ class PerStepLoss(keras.Loss):
     3.0
     """
 
-    def __init__(self, loss: Any, name: str | None = None) -> None:
+    def __init__(
+        self, loss: Any, name: str | None = None, class_weight: Mapping[int, float] | None = None
+    ) -> None:
         check_backend(self)
+        self.class_weight = None if class_weight is None else _check_class_weight(class_weight)
         self.loss = _instance("loss", loss, keras.losses.get)
         if isinstance(self.loss, keras.Loss):
             super().__init__(name or self.loss.name, self.loss.reduction, self.loss.dtype)
         else:
-            super().__init__(name or getattr(self.loss, "__name__", None))
+            super().__init__(name or _name_of(self.loss))
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        flat = _flatten(y_true, y_pred, sample_weight)
+        y_true, y_pred, weights = _flatten(y_true, y_pred, sample_weight)
+        if self.class_weight:
+            weights = _weigh_classes(self.class_weight, y_true, weights, self.dtype)
+        flat = (y_true, y_pred, weights)
         loss = self.loss(*flat) if isinstance(self.loss, keras.Loss) else super().__call__(*flat)
         # For no samples Keras returns an empty vector, which `fit` can't use.
         return loss if self.reduction in (None, "none") else tf.reduce_sum(loss)
@@ -47,7 +58,9 @@ class PerStepLoss(keras.Loss):
         return self.loss(y_true, y_pred)
 
     def get_config(self) -> dict[str, Any]:
-        return {"loss": keras.losses.serialize(self.loss), "name": self.name}
+        weights = {str(key): x for key, x in (self.class_weight or {}).items()} or None
+        loss = keras.losses.serialize(self.loss)
+        return {"loss": loss, "name": self.name, "class_weight": weights}
 
 
 @register
@@ -75,12 +88,11 @@ class PerStepMetric(keras.Metric):
         else:
             given = inner = _instance("metric", metric, keras.metrics.get)
             if not isinstance(inner, keras.Metric):
-                inner = keras.metrics.MeanMetricWrapper(
-                    inner, name=getattr(inner, "__name__", None)
-                )
+                inner = keras.metrics.MeanMetricWrapper(inner, name=_name_of(inner))
         super().__init__(name=name or (metric if isinstance(metric, str) else inner.name))
         self.metric = inner
-        self._config = given if isinstance(given, str) else keras.metrics.serialize(given)
+        pass_direction(self, inner, rises=isinstance(given, str))
+        self._given = None if given is inner else given
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         self.metric.update_state(*_flatten(y_true, y_pred, sample_weight))
@@ -92,7 +104,9 @@ class PerStepMetric(keras.Metric):
         self.metric.reset_state()
 
     def get_config(self) -> dict[str, Any]:
-        return {"metric": self._config, "name": self.name}
+        given = self.metric if self._given is None else self._given
+        metric = given if isinstance(given, str) else keras.metrics.serialize(given)
+        return {"metric": metric, "name": self.name}
 
 
 def _instance(name: str, identifier: Any, get: Any) -> Any:
@@ -101,6 +115,44 @@ def _instance(name: str, identifier: Any, get: Any) -> Any:
             f"`{name}` must be a Keras {name}, its name or a function. Received: {identifier!r}"
         )
     return get(identifier)
+
+
+def _name_of(function: Any) -> str | None:
+    """Keras opens a name scope with it, which `<lambda>` or a leading underscore would fail."""
+    return re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII).lstrip("_") or None
+
+
+def _check_class_weight(given: Any) -> dict[int, float]:
+    """A saved config has its classes as text."""
+    if not isinstance(given, Mapping) or not all(re.fullmatch(r"-?\d+", str(x)) for x in given):
+        raise TypeError(
+            f"`class_weight` must be a dict from integer classes to weights. Received: {given!r}"
+        )
+    return {
+        int(key): checks.magnitude(f"class_weight[{key}]", x, allow_zero=True)
+        for key, x in given.items()
+    }
+
+
+def _weigh_classes(table: dict[int, float], y_true: tf.Tensor, weights: Any, dtype: str) -> Any:
+    """`weights` times those of the labels, which are classes or one-hot."""
+    if y_true.shape.rank > 2 or (y_true.shape.rank == 2 and y_true.shape[1] is None):
+        raise ValueError(
+            "With `class_weight`, `y_true` must hold one class or one-hot vector for each step. "
+            f"Received: steps of shape {y_true.shape[1:]}"
+        )
+    if y_true.shape.rank == 2 and y_true.shape[1] > 1:
+        labels = tf.argmax(y_true, 1)
+    else:
+        labels = tf.round(y_true) if y_true.dtype.is_floating else y_true
+        labels = tf.cast(tf.reshape(labels, [-1]), tf.int64)
+    classes = tf.constant(sorted(table), tf.int64)
+    place = tf.minimum(tf.searchsorted(classes, labels), len(table) - 1)
+    found = tf.gather(tf.constant([table[key] for key in sorted(table)], dtype), place)
+    found = tf.where(tf.equal(tf.gather(classes, place), labels), found, tf.ones_like(found))
+    if weights is None:
+        return found
+    return tf.cast(weights, dtype) * tf.reshape(found, [-1] + [1] * (weights.shape.rank - 1))
 
 
 def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
@@ -131,6 +183,11 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
         return weights
     if weights.shape.rank > 1:
         return steps.select(same_steps("sample_weight", weights, y_pred, "`y_pred`")).flat_values
+    if fit_has_class_weight():
+        raise ValueError(
+            "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "
+            "whole rows; pass it to `PerStepLoss` instead. Received: a `class_weight` in `fit`"
+        )
     count, rows = tf.size(weights), steps.rows.nrows(tf.int32)
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"
     weights = checks.require(weights, tf.equal(count, rows), message, count, rows)

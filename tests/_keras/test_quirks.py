@@ -21,12 +21,13 @@ IDS = np.array([[1, 2, 0]])
 def test_a_hidden_activity_regularizer_is_not_applied_and_a_visible_one_is():
     class Hiding(OwnActivityLoss):
         def call(self, x):
+            self._take_regularizer()
             return x
 
     hiding, showing = Hiding(activity_regularizer="l2"), L.Identity(activity_regularizer="l2")
     hiding(normal(1, 2)), showing(normal(1, 2))
     assert (len(hiding.losses), len(showing.losses)) == (0, 1)
-    assert isinstance(hiding._step_regularizer, keras.regularizers.L2)
+    assert isinstance(hiding.activity_regularizer, keras.regularizers.L2)
 
 
 @pytest.mark.parametrize("forged", [True, False])

@@ -22,9 +22,10 @@ x, parents = keras.Input((None, 64), ragged=True), keras.Input((None,), dtype="i
 if JOB == "others":
     y = layers.SequenceConv(4, 2, strides=2)(layers.ShuffleChannel(2)(x))
     y = layers.SpectralNorm(keras.layers.Dense(2))(layers.SequencePool("average")(y))
-else:  # wide enough for tiles
-    y = layers.SequencePool()(layers.TreeConv(4)([layers.SequenceConv(256, 3)(x), parents]))
-model = keras.Model([x, parents], y) if JOB != "others" else keras.Model(x, y)
+    model = keras.Model(x, y)
+else:  # wide enough for tiles, which need a gradient at every step, so `y` is an output too
+    y = layers.SequenceConv(256, 3)(x)
+    model = keras.Model([x, parents], [y, layers.SequencePool()(layers.TreeConv(4)([y, parents]))])
 specs = [
     tf.RaggedTensorSpec([None, None, 64], ragged_rank=1),
     tf.RaggedTensorSpec([None, None], "int32"),
@@ -36,6 +37,7 @@ def step(x, parents):
     with tf.GradientTape() as tape:
         tape.watch(x.values)
         y = model(x if JOB == "others" else [x, parents], training=True)
+    y = tf.nest.map_structure(lambda y: getattr(y, "values", y), y)
     return y, *tape.gradient(y, [x.values, *model.trainable_variables])
 
 

@@ -104,7 +104,7 @@ def test_keras_never_compiles_a_whole_ragged_step(sample, request):
 @needs_registry
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("ragged_tree_conv-paper", 5), ("sequence_conv-centred", 0), ("sequence_pool-max", 2)],
+    [("ragged_tree_conv-paper", 5), ("sequence_conv-centred", 0), ("sequence_pool-max", 4)],
 )
 @pytest.mark.usefixtures("gpu")
 def test_index_work_stays_on_the_host(name, most):

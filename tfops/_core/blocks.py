@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, sizes
+from tfops._core.indexing import first_rows, on_host, sizes
 from tfops._core.precision import accumulator, widened
 
 # What compiled kernels see, whatever the number of items. Each serves from its own size up.
@@ -118,18 +118,11 @@ def in_blocks(
     for array, shape in zip(arrays, shapes, strict=False):
         stacked = array.stack()
         if place is None:
-            results.append(_trim_to(tf.reshape(stacked, [blocks * size, *shape[1:]]), count))
+            results.append(first_rows(tf.reshape(stacked, [blocks * size, *shape[1:]]), count))
         else:
             stacked.set_shape([None, shape[0], None, *shape[2:]])
             results.append(_placed(stacked, 3, _by_block(place, size, blocks)))
     return results + [tf.cast(total, dtype) for total in sums]
-
-
-def _trim_to(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    """Shorten the first axis without a copy."""
-    trimmed = tf.slice(x, [0] * x.shape.rank, [length] + [-1] * (x.shape.rank - 1))
-    trimmed.set_shape([None, *x.shape[1:]])
-    return trimmed
 
 
 def _cutter(item: tf.Tensor | Gather, size: tf.Tensor, blocks: tf.Tensor) -> Callable[..., Any]:

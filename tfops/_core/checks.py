@@ -10,6 +10,7 @@ import tensorflow as tf
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 MAX_STEPS = 2**28  # every index that a kernel derives from a step still fits in int32
+MAX_ROWS = 2**24  # each costs work, though an empty one costs its sender nothing
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -79,15 +80,13 @@ def weights(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
 
 
 def ids(name: str, x: Any) -> Any:
-    """Convert node ids to int32. An id too large for it stays out of range."""
+    """Node ids, as int32 or int64."""
     if x.dtype not in (tf.int8, tf.int16, tf.int32, tf.int64):
         raise TypeError(
             f"`{name}` must hold signed integers; a `keras.Input` for it needs `dtype='int32'`. "
             f"Received: {x.dtype.name}"
         )
-    if x.dtype == tf.int64:
-        x = tf.maximum(tf.minimum(x, tf.int32.max), tf.int32.min)
-    return tf.cast(x, tf.int32)
+    return x if x.dtype == tf.int64 else tf.cast(x, tf.int32)
 
 
 def ragged(name: str, x: Any) -> tf.RaggedTensor:
@@ -125,9 +124,9 @@ def require(result: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.T
     first, *others = (text.strip(" ,") for text in message.split("{}"))
     data = [first]
     for value, text in zip(values, others, strict=True):
-        # With any data but int32 and strings, `Assert` adds a branch to the graph.
-        data += [tf.cast(value, tf.int32), text] if text else [tf.cast(value, tf.int32)]
-    with tf.control_dependencies([tf.debugging.Assert(condition, data, summarize=10)]):
+        data += [value, text] if text else [value]
+    # Unlike this op, `tf.debugging.Assert` adds a branch to the graph for any int64 data.
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=10)]):
         return tf.identity(result)
 
 
@@ -137,11 +136,34 @@ def row_splits(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     bounds = tf.concat([splits, end], 0)  # so that empty splits have a first entry to look at
     ordered = tf.reduce_all(bounds[:-1] <= bounds[1:])
     closed = tf.equal(bounds[0], 0) & tf.equal(tf.concat([end + 1, splits], 0)[-1], end[0])
+    rows = tf.size(splits) - 1
+    message = f"`{name}` must have at most {MAX_ROWS} rows. Received: {{}}"
     return require(
-        splits,
+        require(splits, rows <= MAX_ROWS, message, rows),
         ordered & closed & (total <= MAX_STEPS),
         f"The row splits of `{name}` must start at 0, never fall, and end at the number of values, "
         f"which is at most {MAX_STEPS}. Received: {{}} for {{}} values",
         splits,
         total,
     )
+
+
+def batch_size(name: str, rows: Any, steps: Any) -> list[Any]:
+    """Return the sizes of a padded batch, as ints or int32, once they are within the limits."""
+    message = (
+        f"`{name}` must have at most {MAX_ROWS} rows, and at most {MAX_STEPS} steps with its "
+        "padding. Received: {} rows of {} steps"
+    )
+    if isinstance(rows, int) and isinstance(steps, int):
+        if rows > MAX_ROWS or max(rows, 1) * steps > MAX_STEPS:
+            raise ValueError(message.format(rows, steps))
+        return [rows, steps]
+    rows, steps = tf.cast(rows, tf.int64), tf.cast(steps, tf.int64)
+    fits = (rows <= MAX_ROWS) & (steps <= MAX_STEPS) & (rows * steps <= MAX_STEPS)
+    return [tf.cast(require(x, fits, message, rows, steps), tf.int32) for x in (rows, steps)]
+
+
+def padded_size(name: str, x: tf.Tensor) -> list[Any]:
+    """`batch_size` of `[rows, steps, ...]`. Work that uses the results waits for the check."""
+    found = [tf.shape(x, tf.int64)[i] if x.shape[i] is None else x.shape[i] for i in (0, 1)]
+    return batch_size(name, *found)

@@ -1,4 +1,4 @@
-"""Where index work runs, and the little of it whose shape depends on values."""
+"""Where index work runs, and the ways to pick rows that suit each place where a graph may run."""
 
 import functools
 from collections.abc import Callable
@@ -35,6 +35,13 @@ def sizes(x: tf.Tensor) -> list[Any]:
     return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
 
 
+def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
+    """`unsorted_segment_sum` for use in a `cond`, where tf2onnx must be told the ranks."""
+    if mode.current().portable:
+        x, ids = tf.reshape(x, sizes(x)), tf.reshape(ids, [-1])
+    return tf.math.unsorted_segment_sum(x, ids, count)
+
+
 def at_least(wanted: tf.Tensor) -> tf.Tensor:
     """The places where `wanted` is true, or all places in a graph that XLA may compile whole."""
     now = mode.current()
@@ -44,4 +51,11 @@ def at_least(wanted: tf.Tensor) -> tf.Tensor:
     kept = tf.cast(wanted, tf.int32)
     count = tf.reduce_sum(kept)
     places = tf.where(wanted, tf.cumsum(kept, exclusive=True), count)
-    return tf.math.unsorted_segment_sum(tf.range(tf.size(kept)) * kept, places, count + 1)[:-1]
+    return scatter_sum(tf.range(tf.size(kept)) * kept, places, count + 1)[:-1]
+
+
+def first_rows(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Shorten the first axis without a copy."""
+    trimmed = tf.slice(x, [0] * x.shape.rank, [length] + [-1] * (x.shape.rank - 1))
+    trimmed.set_shape([None, *x.shape[1:]])
+    return trimmed

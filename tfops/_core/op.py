@@ -50,7 +50,8 @@ class Op:
             def gradient(*upstream: Any) -> list[tf.Tensor]:
                 inputs, layout, saved = recall()
                 with mode.using(**now):
-                    arguments = (*map(_incoming, upstream, shapes), *inputs, *layout, *saved)
+                    given = map(_differentiable, (*map(_dense, upstream, shapes), *inputs))
+                    arguments = (*given, *layout, *saved)
                     gradients = tf.nest.flatten(self.backward(*arguments, **options))
                 return [_dense(g, x.shape) for g, x in zip(gradients, inputs, strict=True)]
 
@@ -104,7 +105,6 @@ def _dense(gradient: tf.Tensor | tf.IndexedSlices, shape: tf.TensorShape) -> tf.
     return gradient
 
 
-def _incoming(gradient: tf.Tensor | tf.IndexedSlices, shape: tf.TensorShape) -> tf.Tensor:
-    """A reshape makes the gradient of a gradient dense too, which forward mode needs."""
-    gradient = _dense(gradient, shape)
-    return _dense(tf.reshape(gradient, tf.shape(gradient)), shape)
+def _differentiable(x: tf.Tensor) -> tf.Tensor:
+    """A reshape makes the gradient of `x` dense, which forward mode needs of a backward pass."""
+    return _dense(tf.reshape(x, tf.shape(x)), x.shape) if x.dtype.is_floating else x

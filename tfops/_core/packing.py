@@ -1,10 +1,12 @@
 """Moving between a padded batch and its real steps."""
 
+import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfops._core import checks
 from tfops._core.blocks import Source
 from tfops._core.indexing import on_host, sizes
 from tfops._core.mode import warn_if_compiled
@@ -17,8 +19,8 @@ def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
     """View `[rows, steps, ...]` as ragged rows of equal length."""
     if isinstance(x, tf.RaggedTensor):
         return x
-    rows, steps, *features = sizes(x)
-    values = tf.reshape(x, [rows * steps, *features])
+    rows, steps = checks.padded_size("inputs", x)
+    values = tf.reshape(x, [rows * steps, *sizes(x)[2:]])
     return tf.RaggedTensor.from_row_splits(values, _multiples(rows, steps), validate=False)
 
 
@@ -41,7 +43,9 @@ class Packing:
 
     def __init__(self, mask: tf.Tensor) -> None:
         warn_if_compiled()
-        self._kept_before, *self._layout = _layout(tf.reshape(mask, [-1]))
+        if mask.shape.rank == 2:
+            mask = tf.reshape(mask, [math.prod(checks.padded_size("inputs", mask))])
+        self._kept_before, *self._layout = _layout(mask)
 
     def pack(self, values: tf.Tensor) -> tf.Tensor:
         return _packed(values, *self._layout)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, scatter_sum
 from tfops._core.mode import warn_if_compiled
 
 
@@ -48,9 +48,9 @@ def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     Inside a caller's own XLA function `size` must be a constant, so take it from a shape or a
     `reduce_sum`: XLA can't evaluate a `cumsum` while it compiles.
     """
-    ends = tf.reshape(splits[1:], [-1])  # inside a `cond`, tf2onnx must be told the rank
+    ends = splits[1:]
     # Unlike `searchsorted` and `repeat`, this converts to LiteRT and ONNX.
-    return tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(ends), ends, size + 1))[:-1]
+    return tf.cumsum(scatter_sum(tf.ones_like(ends), ends, size + 1))[:-1]
 
 
 @on_host

@@ -5,24 +5,48 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfops._core import mode
+from tfops._core.indexing import on_host, scatter_sum
+from tfops._core.rows import splits_of
+from tfops._core.sums import CHUNK, row_sums
+
+Weights = tuple[tf.Tensor | None, ...]
 
 
 class Segments(NamedTuple):
     """Item `i` belongs to the segment `ids[i]`. The id `count` is for items that have none.
 
-    `order` lists the items by their ids.
+    `order` lists the items by their ids, and no segment has more than `longest`.
     """
 
     ids: tf.Tensor
     order: tf.Tensor
     count: tf.Tensor
+    longest: tf.Tensor
 
     def sums(self, x: tf.Tensor, *weights: tf.Tensor | None) -> list[tf.Tensor]:
         """For each of `weights`, which is `[items]` or None for ones: `[count, features]`."""
+        sums = tf.cond(
+            self.longest > 2 * CHUNK,
+            lambda: self._in_chunks(x, weights),
+            lambda: self._at_once(x, weights),
+        )
+        return tf.nest.flatten(sums)
+
+    def _in_chunks(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
+        terms = tf.stack([x if w is None else w[:, None] * x for w in weights], 1)
+        terms = tf.reshape(tf.gather(terms, self.order), [-1, len(weights) * x.shape[1]])
+        sums = row_sums(terms, self._splits())[:-1]
+        return tf.unstack(tf.reshape(sums, [-1, len(weights), x.shape[1]]), axis=1)
+
+    @on_host
+    def _splits(self) -> tf.Tensor:
+        return splits_of(scatter_sum(tf.ones_like(self.ids), self.ids, self.count + 1))
+
+    def _at_once(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
         now = mode.current()
         if now.portable or now.gpu or now.inside_xla:
             terms = (x if w is None else w[:, None] * x for w in weights)
-            return [tf.math.unsorted_segment_sum(y, self.ids, self.count + 1)[:-1] for y in terms]
+            return [scatter_sum(y, self.ids, self.count + 1)[:-1] for y in terms]
         # On a CPU it is faster to sort the items first, but XLA has no sum of sorted segments.
         x, ids = tf.gather(x, self.order), tf.gather(self.ids, self.order)
         terms = (x if w is None else tf.gather(w, self.order)[:, None] * x for w in weights)

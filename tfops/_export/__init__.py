@@ -1,6 +1,7 @@
 """Exporting a model, ragged or not, as a SavedModel over plain tensors."""
 
 import os
+import warnings
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from tfops._core.mode import exporting
 from tfops._export.saving import save
 from tfops._export.signature import signatures
 from tfops._export.specs import input_specs
+from tfops._keras.steps import unmasked_batches
 
 
 class _Root(tf.Module):
@@ -74,11 +76,19 @@ def export_saved_model(
             return model(inputs, training=False)
 
     try:
-        with exporting(jit_compile):
+        with exporting(jit_compile), unmasked_batches() as unmasked:
             functions = signatures(serve, specs, names)
     except Exception as error:
         error.add_note(f"The model was traced on {specs}. To change that, pass `input_signature`.")
         raise
+    if unmasked and input_signature is None:
+        warnings.warn(
+            f"The export takes dense rows with no mask (a layer got shape {unmasked[0]}), so any "
+            "padding will count as steps. If the model is meant for ragged rows, which "
+            "`clone_model` forgets, pass `input_signature` with a `tf.RaggedTensorSpec`. If not, "
+            "a `tf.TensorSpec` there silences this.",
+            stacklevel=2,
+        )
     # Tracking the model itself would make TensorFlow trace it again, on dense tensors.
     root = _Root()
     root.serve = serve

@@ -35,7 +35,7 @@ def assemble(name: str, spec: Any, given: Iterator[tf.Tensor]) -> Any:
     x = next(given)
     if not isinstance(spec, tf.RaggedTensorSpec):
         return x
-    lengths, rows, width = next(given), tf.shape(x)[0], tf.shape(x)[1]
+    lengths, (rows, width) = next(given), checks.padded_size(name, x)
     lengths = checks.require(
         lengths,
         tf.equal(tf.size(lengths), rows) & tf.reduce_all((lengths >= 0) & (lengths <= width)),

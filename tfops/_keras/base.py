@@ -9,6 +9,7 @@ from tfops._core.precision import accumulator
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.compiling import keep_uncompiled
 from tfops._keras.shapes import Shape, is_ragged
+from tfops._keras.steps import Steps
 
 register = keras.saving.register_keras_serializable(package="tfops")
 
@@ -22,7 +23,25 @@ def check_backend(owner: object) -> None:
         )
 
 
-class StepLayer(OwnActivityLoss):
+class PenalisingLayer(OwnActivityLoss):
+    """A layer whose outputs may be ragged or masked, which Keras's activity loss can't handle."""
+
+    def _penalise(self, outputs: tf.Tensor | tf.RaggedTensor) -> None:
+        """Add the activity loss of the real steps, over the number of rows."""
+        if (regularizer := self._take_regularizer()) is not None:
+            ragged = isinstance(outputs, tf.RaggedTensor)
+            values = outputs.flat_values if ragged else outputs
+            loss = regularizer(tf.cast(values, accumulator(values.dtype)))
+            rows = outputs.nrows() if ragged else tf.shape(outputs)[0]
+            self.add_loss(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
+
+    def _penalise_steps(self, outputs: Any, mask: Any) -> None:
+        """`_penalise` ragged or masked `outputs`, and leave any others to Keras."""
+        if self.activity_regularizer is not None and (is_ragged(outputs) or mask is not None):
+            self._penalise(Steps(outputs, mask).rows)
+
+
+class StepLayer(PenalisingLayer):
     """A layer over the steps of a ragged batch, or of a padded one with a mask."""
 
     def __init__(self, **kwargs: Any) -> None:
@@ -45,18 +64,13 @@ class StepLayer(OwnActivityLoss):
             )
         return shape[-1]
 
-    def _penalise(self, outputs: tf.Tensor | tf.RaggedTensor) -> None:
-        """Add the activity loss of the real steps, over the number of rows."""
-        if self._step_regularizer is not None:
-            ragged = isinstance(outputs, tf.RaggedTensor)
-            values = outputs.flat_values if ragged else outputs
-            loss = self._step_regularizer(tf.cast(values, accumulator(values.dtype)))
-            rows = outputs.nrows() if ragged else tf.shape(outputs)[0]
-            self.add_loss(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
-
     def compute_output_spec(
         self, inputs: Any, mask: Any = None, training: bool | None = None
     ) -> keras.KerasTensor:
         shape = self.compute_output_shape(keras.tree.map_structure(lambda x: x.shape, inputs))
         ragged = is_ragged(keras.tree.flatten(inputs)[0])
         return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        regularizer = keras.regularizers.serialize(self.activity_regularizer)
+        return {**super().get_config(), "activity_regularizer": regularizer}

@@ -6,6 +6,8 @@ import keras
 import tensorflow as tf
 
 from tfops._keras.base import StepLayer
+from tfops._keras.shapes import Shape
+from tfops._ops.bias import add_bias
 
 
 class FilterLayer(StepLayer):
@@ -56,12 +58,18 @@ class FilterLayer(StepLayer):
     def _activate(self, outputs: tf.RaggedTensor) -> tf.RaggedTensor:
         values = outputs.flat_values
         if self.bias is not None:
-            # A sum would be fused with the product into a oneDNN op, which takes a millisecond or
-            # more to set up for each new number of steps.
-            values = values - tf.convert_to_tensor(self.bias) * -1
+            values = add_bias(values, tf.convert_to_tensor(self.bias))
         outputs = outputs.with_flat_values(self.activation(values))
         self._penalise(outputs)
         return outputs
+
+    def _activated_shape(self, step: tuple[int, ...]) -> Shape:
+        """An activation may change a step's shape, as "glu" does."""
+        if isinstance(self.activation, keras.Layer) and not isinstance(
+            self.activation, keras.layers.Activation
+        ):
+            return self.activation(keras.KerasTensor((None, *step), self.compute_dtype)).shape[1:]
+        return tuple(self.activation(tf.zeros((1, *step), self.compute_dtype)).shape[1:])
 
     def get_config(self) -> dict[str, Any]:
         return {

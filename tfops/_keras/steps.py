@@ -1,5 +1,8 @@
 """Reading a ragged or a masked batch as its real steps, and writing results back in its form."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -8,21 +11,38 @@ from tfops._core import checks
 from tfops._core.packing import Packing, as_padded, as_rows
 from tfops._core.rows import checked_splits, innermost_splits
 
+_UNMASKED: contextvars.ContextVar[list[tf.TensorShape]] = contextvars.ContextVar("tfops_unmasked")
+
+
+@contextlib.contextmanager
+def unmasked_batches() -> Iterator[list[tf.TensorShape]]:
+    """Collect the shapes of batches traced as dense rows of any length, with no mask."""
+    token = _UNMASKED.set([])
+    try:
+        yield _UNMASKED.get()
+    finally:
+        _UNMASKED.reset(token)
+
 
 class Steps:
     """The real steps of `inputs`, as the ragged batch `rows`.
 
-    A padded batch has its steps on axis 1, and without a `mask` they are all real.
+    A padded batch has its steps on axis 1, and without a `mask` they are all real. With
+    `keep_masked`, `rows` holds the masked steps too.
     """
 
-    def __init__(self, inputs: tf.Tensor | tf.RaggedTensor, mask: Any) -> None:
+    def __init__(self, inputs: Any, mask: Any, keep_masked: bool = False) -> None:
         self.padded = not isinstance(inputs, tf.RaggedTensor)
         if self.padded and inputs.shape.rank < 2:
             raise ValueError(
                 f"The input must have shape [rows, steps, ...]. Received: shape {inputs.shape}"
             )
+        if self.padded and mask is None and inputs.shape[1] is None:
+            _UNMASKED.get([]).append(inputs.shape)
         self._inputs = inputs
-        self._packing = None if mask is None else Packing(_checked_mask(inputs, mask))
+        self._packing = (
+            None if mask is None or keep_masked else Packing(_checked_mask(inputs, mask))
+        )
         self.rows = self.select(inputs)
 
     def select(self, x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
@@ -54,7 +74,7 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
         fits = tf.reduce_all(tf.equal(found, wanted))
         return checks.require(x, fits, rule + ". Received: {} for {}", found, wanted)
     found, wanted = (
-        tf.concat([tf.cast(splits, tf.int32) for splits in y.nested_row_splits], 0)
+        tf.concat([tf.cast(splits, tf.int64) for splits in y.nested_row_splits], 0)
         for y in (x, like)
     )
     # Joined both ways round, they compare without an error of TensorFlow's if their sizes differ.

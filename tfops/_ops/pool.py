@@ -16,6 +16,7 @@ from tfops._core.rows import (
     slots_of,
     with_innermost,
 )
+from tfops._core.sums import row_sums
 from tfops._core.tracing import one_call
 
 POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
@@ -58,15 +59,16 @@ def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: floa
 def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     if pool_type in ("first", "last"):
         return Saving(Source.of(x).take(_ends(splits, pool_type)), [])
-    wide, row, rows = widened(x), row_of(splits, tf.shape(x)[0]), tf.size(splits) - 1
+    wide = widened(x)
     if pool_type != "max":
-        sums, lengths = tf.math.unsorted_segment_sum(wide, row, rows), on_host(lengths_of)(splits)
+        sums, lengths = row_sums(wide, splits), on_host(lengths_of)(splits)
         return Saving(tf.cast(_divide.map([sums, lengths], pool_type=pool_type)[0], x.dtype), [])
+    row, rows = row_of(splits, tf.shape(x)[0]), tf.size(splits) - 1
     peaks = tf.math.unsorted_segment_max(wide, row, rows)
     # The segment maximum may skip NaN, and never goes below the lowest finite number. The count of
     # steps that reach it shows both: NaN for the one, 0 for a row of -inf.
     [hits] = _hits.map([wide, Gather(Source.of(peaks), row)])
-    ties = tf.math.unsorted_segment_sum(hits, row, rows)
+    ties = row_sums(hits, splits, rounds=1)
     peaks = tf.where(ties > 0, peaks, tf.constant(-math.inf, wide.dtype))
     peaks = tf.where(tf.not_equal(ties, ties), tf.constant(math.nan, wide.dtype), peaks)
     return Saving(tf.cast(peaks, x.dtype), [hits, ties])

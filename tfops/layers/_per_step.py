@@ -5,11 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfops._core.indexing import first_rows
 from tfops._keras.base import StepLayer, register
 from tfops._keras.quirks.building import build_by_call
+from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.steps import Steps
-from tfops._keras.wrapper import Wrapper, check_layer
+from tfops._keras.wrapper import Wrapper
 
 
 @register
@@ -17,7 +19,8 @@ class PerStep(Wrapper, StepLayer):
     """Apply a dense layer, such as Dense, Dropout or a whole model, to every real step.
 
     The layer sees the steps of all rows as one batch, so BatchNormalization takes its statistics
-    from the real steps alone. In a padded batch, masked steps get zeros.
+    from the real steps alone. In a padded batch, masked steps get zeros. A batch with no real
+    step leaves its state as it was.
 
     Args:
         layer: A layer with one input and one output, `[steps, features...]`.
@@ -33,7 +36,7 @@ class PerStep(Wrapper, StepLayer):
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         # The wrapped layer casts its own inputs, under its own policy.
         super().__init__(**{"autocast": False, **kwargs})
-        self.layer = check_layer(layer)
+        self._wrap(layer)
         if getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking):
             raise ValueError(
                 "`layer` must not make a mask, which would be lost; call it directly instead. "
@@ -45,9 +48,21 @@ class PerStep(Wrapper, StepLayer):
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         steps = Steps(inputs, mask)
-        values = self._one(self.layer(steps.rows.flat_values))  # Keras passes `training` down
+        values = steps.rows.flat_values
+        values = self._guarded(values) if self.layer.weights else self._one(self.layer(values))
         self._penalise(steps.rows.with_flat_values(values))
         return steps.restore(values)
+
+    def _guarded(self, x: tf.Tensor) -> tf.Tensor:
+        """Statistics over no steps are NaN, so show the layer a stand-in, which leaves no trace."""
+        count, rank = tf.shape(x)[0], x.shape.rank
+        filler = {"constant_values": 1} if x.dtype.is_floating else {}
+        padded = tf.pad(x, [[0, tf.maximum(1 - count, 0)]] + [[0, 0]] * (rank - 1), **filler)
+        padded.set_shape([None, *x.shape[1:]])
+        with OnlyIf(count > 0) as scope:
+            y = self._one(self.layer(padded))  # Keras passes `training` down
+        self.add_loss(scope.losses)
+        return first_rows(y, count)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         outer, step = split_shape(input_shape)

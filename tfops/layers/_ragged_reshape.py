@@ -36,9 +36,9 @@ class RaggedReshape(StepLayer):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
-        steps = Steps(inputs, None)
+        steps = Steps(inputs, mask, keep_masked=True)
         outputs = steps.restore(raw.reshape(steps.rows.flat_values, [0, *self.target_shape]))
-        if self._step_regularizer is not None:
+        if self.activity_regularizer is not None:
             self._penalise(Steps(outputs, mask).rows)
         return outputs
 

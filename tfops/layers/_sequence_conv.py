@@ -139,12 +139,12 @@ class SequenceConv(FilterLayer):
 
     def _output_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """Where the real outputs of a padded batch lie, when its rows shrink."""
-        shape = tf.shape(inputs)
-        real = tf.ones(shape[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        rows, steps = checks.padded_size("inputs", inputs)
+        real = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
         lengths = self._window.output_length(tf.reduce_sum(tf.cast(real, tf.int32), 1))
-        places = tf.range(self._window.output_length(shape[1])) < lengths[:, None]
-        places.set_shape(self.compute_output_shape(tuple(inputs.shape))[:2])
-        return places
+        places = tf.range(self._window.output_length(steps)) < lengths[:, None]
+        known = None if inputs.shape[1] is None else self._window.output_length(inputs.shape[1])
+        return tf.ensure_shape(places, [inputs.shape[0], known])
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if mask is None or self._window.keeps_lengths:
@@ -155,7 +155,8 @@ class SequenceConv(FilterLayer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         *outer, steps, _ = input_shape
-        return (*outer, None if steps is None else self._window.output_length(steps), self.filters)
+        steps = None if steps is None else self._window.output_length(steps)
+        return (*outer, steps, *self._activated_shape((self.filters,)))
 
     def get_config(self) -> dict[str, Any]:
         return {

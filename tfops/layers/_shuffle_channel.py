@@ -7,13 +7,13 @@ import keras
 from tfops import raw
 from tfops._core import checks
 from tfops._core.mode import for_layer
-from tfops._keras.base import check_backend, register
+from tfops._keras.base import PenalisingLayer, check_backend, register
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._ops.shuffle import DATA_FORMATS, channel_axis
 
 
 @register
-class ShuffleChannel(keras.Layer):
+class ShuffleChannel(PenalisingLayer):
     """ShuffleNet's channel shuffle, which lets grouped convolutions see each other's channels.
 
     Args:
@@ -41,7 +41,9 @@ class ShuffleChannel(keras.Layer):
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         with for_layer(training):
-            return raw.shuffle_channel(inputs, self.groups, data_format=self.data_format)
+            outputs = raw.shuffle_channel(inputs, self.groups, data_format=self.data_format)
+        self._penalise_steps(outputs, None)
+        return outputs
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         channel_axis(input_shape, "groups", self.groups, self.data_format)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.mode import for_layer
 from tfops._core.precision import accumulator
-from tfops._keras.base import check_backend, register
+from tfops._keras.base import PenalisingLayer, StepLayer, check_backend, register
 from tfops._keras.quirks.building import (
     built_shape,
     finish_building,
@@ -19,6 +19,7 @@ from tfops._keras.quirks.building import (
     weights_have_values,
 )
 from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
+from tfops._keras.quirks.masks import mask_of
 from tfops._keras.quirks.signatures import take_signatures, takes_training
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import Substitution
@@ -36,7 +37,7 @@ from tfops._ops.spectral.power_iteration import MAX_ITERATIONS
 
 
 @register
-class SpectralNorm(Normalising):
+class SpectralNorm(Normalising, PenalisingLayer):
     """Make a layer compute with `W / sigma`, where sigma is the largest singular value of `W`.
 
     This is Miyato et al.'s normalisation (arXiv:1802.05957), in training and in inference. The
@@ -91,7 +92,7 @@ class SpectralNorm(Normalising):
             )
         # Under a mixed policy of its own, the wrapper would read the weights in half precision.
         super().__init__(**{**kwargs, "dtype": layer.variable_dtype, "autocast": False})
-        self.layer = layer
+        self._wrap(layer)
         self.power_iterations = checks.integer(
             "power_iterations", power_iterations, 1, MAX_ITERATIONS
         )
@@ -106,8 +107,6 @@ class SpectralNorm(Normalising):
         self.supports_masking = layer.supports_masking
         self._maps: list[LinearMap] = []
         self._vectors: list[keras.Variable] = []  # u and v of the first map, then of the second...
-        if not self.trainable:
-            layer.trainable = False
         self._passes_training = takes_training(layer)
         pass_for_cell(self, layer)
 
@@ -226,6 +225,10 @@ class SpectralNorm(Normalising):
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
         self.add_loss(scope.losses)
         reset_dropout(self.layer)
+        if self.activity_regularizer is not None and tf.is_tensor(outputs):
+            # As the wrapped layer would: only ours leave out the masked steps.
+            mask = mask_of(outputs) if isinstance(self.layer, StepLayer) else None
+            self._penalise_steps(outputs, mask)
         return outputs
 
     def _check_input_size(self, inputs: Any) -> None:

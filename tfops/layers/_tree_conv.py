@@ -18,6 +18,7 @@ from tfops._keras.shapes import Shape
 from tfops._keras.steps import Steps, same_steps
 from tfops._ops.tree.conv import check_options
 from tfops._ops.tree.links import check_edge_set, node_mask
+from tfops._ops.tree.validation import keep_numbering
 
 
 @register
@@ -26,7 +27,7 @@ class TreeConv(FilterLayer):
 
     Call it on `[nodes, parents]`, as `raw.ragged_tree_conv` takes them, or on `[nodes, edge_set]`,
     as `raw.tree_conv` does. Under a mask, node ids count the real nodes only, so they are the same
-    wherever the padding stands.
+    with padding before or after. A mask that drops a node from among the others is an error.
 
     Args:
         units: The number of output features.
@@ -82,13 +83,15 @@ class TreeConv(FilterLayer):
         if num_filters is not None:
             num_filters = checks.integer("num_filters", num_filters, 1)
         self.num_filters = num_filters
+        self._outputs = (self.units,) if num_filters is None else (self.units, num_filters)
         self.max_depth = check_options(max_depth, coefficients)
         self.coefficients = coefficients
         self.validate = validate
 
     def build(self, input_shape: Sequence[Shape]) -> None:
-        outputs: Any = self.compute_output_shape(input_shape)[2:]
-        self._add_kernel_and_bias((self._features(input_shape[0]), 3, *outputs), self._initialize)
+        self._check_ranks(input_shape)
+        shape = (self._features(input_shape[0]), 3, *self._outputs)
+        self._add_kernel_and_bias(shape, self._initialize)
 
     def _initialize(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
         """Show the initializer a matrix, from which it reads the right fan-in and fan-out."""
@@ -98,7 +101,7 @@ class TreeConv(FilterLayer):
         return tf.reshape(self.kernel_initializer(matrix, dtype=dtype), shape)
 
     def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        self._check_ranks(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
         nodes, links = inputs
         self._features(nodes.shape, self.kernel.shape[0])
         mask = self._node_mask(inputs, first_mask(nodes, mask))
@@ -106,7 +109,8 @@ class TreeConv(FilterLayer):
         edge_set, parents = (links, None) if links.shape.rank == 3 else (None, links)
         if parents is not None:
             if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
-                parents = steps.select(same_steps("parents", parents, nodes, "the nodes"))
+                parents = same_steps("parents", parents, nodes, "the nodes")
+                parents = steps.select(keep_numbering(parents, mask))
             parents = as_rows(parents)
         with for_layer(training):
             outputs = raw.ragged_tree_conv(
@@ -134,6 +138,10 @@ class TreeConv(FilterLayer):
         return self._node_mask(inputs, keras.tree.flatten(mask)[0])
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        self._check_ranks(input_shape)
+        return (*input_shape[0][:2], *self._activated_shape(self._outputs))
+
+    def _check_ranks(self, input_shape: Sequence[Shape]) -> None:
         ranks = [len(shape) if isinstance(shape, Sequence) else None for shape in input_shape]
         if ranks not in ([3, 2], [3, 3]):
             raise ValueError(
@@ -141,8 +149,6 @@ class TreeConv(FilterLayer):
                 "[rows, nodes, features], [rows, nodes] and [rows, edges, 2]. "
                 f"Received: shapes {input_shape}"
             )
-        extra = () if self.num_filters is None else (self.num_filters,)
-        return (*input_shape[0][:2], self.units, *extra)
 
     def get_config(self) -> dict[str, Any]:
         return {

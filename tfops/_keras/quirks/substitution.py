@@ -46,3 +46,25 @@ class Substitution(keras.StatelessScope):
             super().add_loss(loss)
         else:
             self.original_scope.add_loss(loss)
+
+
+class OnlyIf(Substitution):
+    """A scope whose losses, and assignments to floats, count only if `condition` is true.
+
+    The losses always wait in `losses`: a layer only reports the very tensors that it added.
+    """
+
+    def __init__(self, condition: tf.Tensor) -> None:
+        super().__init__([])
+        self._condition = condition
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        variable, value = update
+        if value.dtype.is_floating:
+            old = self.get_current_value(variable)
+            old = tf.convert_to_tensor(variable.value if old is None else old)
+            value = tf.where(self._condition, value, tf.cast(old, value.dtype))
+        super().add_update((variable, value))
+
+    def add_loss(self, loss: tf.Tensor) -> None:
+        self.losses.append(tf.where(self._condition, loss, tf.zeros_like(loss)))

@@ -43,22 +43,27 @@ def _convolve(
 
 
 # Both passes make the `Source` before they branch, so that the graph optimizer shares one copy.
-def _forward(x: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
-    return _cheaper(direct.forward, winograd.forward, Source.of(x), *others, **options)
+def _forward(x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
+    arguments = (Source.of(x), filter, *others)
+    return _cheaper(direct.forward, winograd.forward, arguments, [x, filter], **options)
 
 
-def _backward(g: tf.Tensor, x: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
-    return _cheaper(direct.backward, winograd.backward, g, Source.of(x), *others, **options)
+def _backward(
+    g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, **options: Any
+) -> Any:
+    arguments = (g, Source.of(x), filter, *others)
+    return _cheaper(direct.backward, winograd.backward, arguments, [g, x, filter], **options)
 
 
 def _cheaper(
-    product: Any, tiles: Any, *arguments: Any, window: Window, overhead: float | None
+    product: Any, tiles: Any, arguments: Any, factors: Any, window: Window, overhead: float | None
 ) -> Any:
-    """Take tiles where they are allowed and the batch is large enough. The splits come last."""
+    """Take tiles where allowed, on a large batch with even `factors`. The splits come last."""
     if overhead is None:
         return product(*arguments, window=window)
+    pays = winograd.saving(arguments[-1], window) > overhead
     return tf.cond(
-        winograd.saving(arguments[-1], window) > overhead,
+        tf.reduce_all([pays, *map(winograd.even, factors)]),
         lambda: tiles(*arguments, window=window),
         lambda: product(*arguments, window=window),
     )

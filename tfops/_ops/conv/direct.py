@@ -11,6 +11,7 @@ from tfops._core.indexing import on_host
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.precision import widened
 from tfops._core.rows import lengths_of, slots_of, splits_of, spread
+from tfops._core.sums import CHUNK, few_sums, outer_total
 from tfops._ops.conv.window import Reads, Window
 
 MULTIPLY_FIRST = 2  # from this many times more features than filters
@@ -32,18 +33,34 @@ def backward(
     Both gradients are products with that one array, so the input's windows are never needed again.
     """
     splits = others[-1]
-    received = Gather(Source.of(g), _readers(splits, x.total, tf.shape(g)[0], window))
-    d_x, d_filter = _conv_gradient.map([received, x.values], filter, summed=True)
+    readers = _readers(splits, x.total, tf.shape(g)[0], window)
+    # Zero times an unread NaN would spoil the filter's gradient, so such a step is read as zeros.
+    steps = x.values if window.reads_every_step else Gather(x, _read(readers, tf.shape(g)[0]))
+    d_x, d_filter = _conv_gradient.map([Gather(Source.of(g), readers), steps], filter, summed=True)
     if len(others) == 1:
         return [d_x, d_filter]
-    padding = others[0]
     # Many outputs read each row of the padding, so what those receive are sums.
-    rows, cells = padding.shape[0], _padding_cells(splits, x.total, window)
-    each_tap = tf.tile(widened(g)[:, None], [1, window.size, 1])
-    sums = tf.math.unsorted_segment_sum(each_tap, cells, (rows + 1) * window.size)
+    padding, cells = others[0], _padding_cells(splits, x.total, window)
+    rows, each_tap = padding.shape[0], tf.tile(widened(g)[:, None], [1, window.size, 1])
+    sums = few_sums(each_tap, cells, (rows + 1) * window.size, max(CHUNK, rows))
     received = tf.reshape(tf.cast(sums, g.dtype), [rows + 1, window.size, g.shape[1]])[:rows]
-    d_padding, through_padding = _conv_gradient.map([received, padding], filter, summed=True)
+    read = Gather(Source.of(padding), _read_padding(cells, rows))
+    d_padding, through_padding = _conv_gradient.map([received, read], filter, summed=True)
     return [d_x, d_filter + through_padding, d_padding]
+
+
+@on_host
+def _read(readers: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    """Each step's own index, or the number of steps if no output reads it."""
+    total = tf.shape(readers)[0]
+    return tf.where(tf.reduce_min(readers, 1) < outputs, tf.range(total), total)
+
+
+@on_host
+def _read_padding(cells: tf.Tensor, rows: int) -> tf.Tensor:
+    """`_read` for the rows of the padding."""
+    taps = tf.math.unsorted_segment_sum(tf.ones_like(cells), cells // cells.shape[1], rows + 1)
+    return tf.where(taps[:-1] > 0, tf.range(rows), rows)
 
 
 def _apply(source: Source, taps: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
@@ -73,7 +90,7 @@ def _conv_gradient(received: tf.Tensor, x: tf.Tensor, filter: tf.Tensor) -> list
     size, features, filters = filter.shape
     received = tf.reshape(received, [-1, size * filters])
     by_tap = tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, size * filters])
-    d_filter = tf.reshape(tf.matmul(x, received, transpose_a=True), [features, size, filters])
+    d_filter = tf.reshape(outer_total(x, received), [features, size, filters])
     return [tf.matmul(received, by_tap, transpose_b=True), tf.transpose(d_filter, [1, 0, 2])]
 
 

@@ -44,6 +44,11 @@ class Window:
     def keeps_lengths(self) -> bool:
         return self.stride == 1 and (self.rule != "valid" or self.size == 1)
 
+    @property
+    def reads_every_step(self) -> bool:
+        """Whether each output reads the step in its own place."""
+        return self.keeps_lengths and -self.start in range(0, self.span, self.dilation)
+
     def output_length(self, length: Any) -> Any:
         """For an int or a tensor of lengths."""
         if self.rule == "valid":

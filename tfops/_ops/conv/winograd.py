@@ -17,6 +17,7 @@ from tfops._core.indexing import sizes
 from tfops._core.kernel import Gather, Place, Source, kernel
 from tfops._core.precision import exact_float32
 from tfops._core.rows import lengths_of, slots_of, splits_of, spread
+from tfops._core.sums import norms
 from tfops._core.tracing import seldom_run
 from tfops._ops.conv.window import Reads, Window
 from tfops._ops.mixing import mix
@@ -24,6 +25,7 @@ from tfops._ops.mixing import mix
 SIZES = (3, 4, 5)
 TILE = 4
 FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than the products they save
+SPREAD = 32.0  # the most by which the norms of even steps differ
 BLOCK = 384  # tiles at a time
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)
 
@@ -37,7 +39,7 @@ def overhead(window: Window, channels: tuple[int, int], dtype: tf.DType) -> floa
     """
     suits = (
         window.size in SIZES
-        and window.keeps_lengths
+        and window.reads_every_step
         and window.dilation == 1
         and window.down > 0
         and dtype == tf.float32
@@ -52,6 +54,16 @@ def saving(splits: tf.Tensor, window: Window) -> tf.Tensor:
     """How many products of a step and one tap tiles save. Their transforms count as a quarter."""
     steps, tiles = (tf.cast(x, tf.float32) for x in (splits[-1], tf.reduce_sum(_row_tiles(splits))))
     return steps * window.size - 1.25 * tiles * (TILE + window.size - 1)
+
+
+def even(x: tf.Tensor) -> tf.Tensor:
+    """Whether the steps of `x`, or the taps of a filter, are all of a like size.
+
+    A tile spreads the rounding error of its largest step over all its results. That is harmless
+    among equals, but would show beside a step of zeros, a huge value or a NaN.
+    """
+    lengths = norms(tf.reshape(tf.stop_gradient(x), [-1, x.shape[1:].num_elements()]))
+    return tf.reduce_all(tf.reduce_max(lengths) < SPREAD * lengths)
 
 
 def forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, *, window: Window) -> tf.Tensor:

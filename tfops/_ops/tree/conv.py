@@ -22,6 +22,7 @@ from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
 from tfops._core.rows import innermost_splits
 from tfops._core.segments import Segments
+from tfops._core.sums import outer_total
 from tfops._core.tracing import one_call
 from tfops._ops.mixing import mix
 from tfops._ops.tree.forest import Forest
@@ -29,6 +30,7 @@ from tfops._ops.tree.links import from_edges, from_parents
 
 COEFFICIENTS = ("paddle", "paper")
 MAX_DEPTH = 64
+_PRODUCT = Op(tf.matmul, lambda g, x, w: [tf.matmul(g, w, transpose_b=True), outer_total(x, g)])
 
 
 def check_options(max_depth: Any, coefficients: Any) -> int:
@@ -95,10 +97,10 @@ def _convolve(
     # Either way, the inner nodes take two products, and all nodes one.
     if depth == 2:
         sums, filters = sum_levels(weights=None), mix(weights.T, filters)
-        top = widened(x @ filter[:, 2])
+        top = widened(_PRODUCT(x, filter[:, 2]))
     else:
         *sums, below = sum_levels(weights=weights)
-        filters, top = filters[:2], (widened(x) + to_nodes(below)) @ filters[2]
+        filters, top = filters[:2], _PRODUCT(widened(x) + to_nodes(below), filters[2])
     result = top + to_nodes(Op(_products, _products_backward)(filters, *sums))
     return tf.reshape(tf.cast(result, x.dtype), [tf.shape(x)[0], *out_shape])
 
@@ -114,7 +116,7 @@ def _weights(depth: int, coefficients: str) -> np.ndarray:
 @on_host
 def _inner(forest: Forest, dtype: tf.DType) -> Inner:
     nodes, above = at_least(forest.children[:-1] > 0), forest.parent[:-1]
-    count = tf.size(nodes)
+    count, spare = tf.size(nodes), tf.size(above)
     number = count + tf.math.unsorted_segment_sum(
         tf.range(-count, 0), nodes, tf.size(forest.parent)
     )
@@ -126,11 +128,12 @@ def _inner(forest: Forest, dtype: tf.DType) -> Inner:
     order = forest.order[:-1]  # the spare slot has no parent, so it sorts last
     numbers = tf.gather(number, order)
     inner_order = tf.gather(numbers, at_least(numbers < count))
+    widest = tf.reduce_max(forest.children * tf.cast(tf.range(spare + 1) < spare, tf.int32))
     return Inner(
         nodes,
         tf.where(forest.broken, count + 1, number)[:-1],
-        Segments(parent, order, count),
-        Segments(tf.gather(parent, nodes), inner_order, count),
+        Segments(parent, order, count, widest),
+        Segments(tf.gather(parent, nodes), inner_order, count, widest),
         p,
     )
 
@@ -178,7 +181,7 @@ def _tree_conv(*tensors: tf.Tensor) -> tf.Tensor:
 def _tree_conv_gradient(g: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
     *sums, filters = tensors
     d_sums = [tf.matmul(g, w, transpose_b=True) for w in tf.unstack(filters)]
-    return [*d_sums, tf.stack([tf.matmul(x, g, transpose_a=True) for x in sums])]
+    return [*d_sums, tf.stack([outer_total(x, g) for x in sums])]
 
 
 def _to_nodes(below: tf.Tensor, inner: Inner) -> tf.Tensor:

@@ -21,8 +21,8 @@ class Fault(NamedTuple):
     """The first place where one rule is broken. `tree` is -1 if there is none."""
 
     tree: tf.Tensor
-    parent: tf.Tensor
-    node: tf.Tensor
+    slot: tf.Tensor
+    node: tf.Tensor  # its number in the tree
     nodes: tf.Tensor  # in that tree
 
 
@@ -59,17 +59,13 @@ def link(
     if not validate:
         return forest, ()
 
-    def first(wrong: tf.Tensor, node: tf.Tensor) -> Fault:
+    def first(wrong: tf.Tensor) -> Fault:
         slot = tf.reduce_min(tf.where(wrong, tf.range(size), spare))
         tree = tf.where(slot < spare, tf.gather(slots.row, slot), -1)
-        return Fault(tree, *(tf.gather(x, slot) for x in (parent, node, slots.length)))
+        return Fault(tree, slot, tf.gather(slots.step, slot), tf.gather(slots.length, slot))
 
     rootless = _rootless(above, tf.reduce_max(slots.length))
-    faults = Faults(
-        first(~in_range, slots.step if child is None else child),
-        first(shared, slots.step),
-        first(rootless, slots.step),
-    )
+    faults = Faults(first(~in_range), first(shared), first(rootless))
     flagged = tf.cast(~in_range | shared | rootless, tf.int32) + rejected
     in_tree = tf.gather(tf.math.unsorted_segment_sum(flagged, slots.begin, size), slots.begin)
     return forest._replace(broken=in_tree > 0), faults

@@ -18,7 +18,10 @@ def from_parents(
     *,
     validate: bool,
 ) -> Forest:
-    splits, values = checked_splits("nodes", nodes, splits), checks.ids("parents", parents)
+    splits, values = (
+        checked_splits("nodes", nodes, splits),
+        _narrowed(checks.ids("parents", parents)),
+    )
     own_splits = checked_splits("parents", parents, own_splits)
     own_splits = same_rows(own_splits, "parents", tf.size(own_splits) - 1, tf.size(splits) - 1)
     lengths, given = lengths_of(splits), lengths_of(own_splits)
@@ -39,23 +42,30 @@ def from_parents(
     parent = tf.gather(tf.concat([[-1], values], 0), places)
     rejected = spread(tf.cast(unequal, tf.int32), slots.row)
     forest, faults = link(parent, None, slots, rejected, validate=validate)
-    return report_parents(forest, faults) if validate else forest
+
+    def received(slot: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.pad(checks.ids("parents", parents), [[1, 0]]), tf.gather(places, slot))
+
+    return report_parents(forest, faults, received) if validate else forest
 
 
 @on_host
 def node_mask(nodes: tf.Tensor, edge_set: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
     """The first `edges + 1` nodes of each padded tree, among those that `mask` leaves."""
-    edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.shape(nodes)[0])
+    trees, width = checks.padded_size("nodes", nodes)
+    edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], trees)
     edges = _count(_is_edge(edge_set))[:, None]
     if mask is None:
-        return tf.range(tf.shape(nodes)[1]) <= edges
+        return tf.range(width) <= edges
     return mask & (tf.cumsum(tf.cast(mask, tf.int32), 1, exclusive=True) <= edges)
 
 
 @on_host
 def check_edge_set(value: object) -> tf.Tensor:
     if isinstance(value, tf.RaggedTensor):
-        value = value.to_tensor()
+        longest = tf.reduce_max(tf.pad(value.row_lengths(), [[0, 1]]))
+        rows, longest = checks.batch_size("edge_set", value.nrows(), longest)
+        value = value.to_tensor(shape=[rows, longest, *[-1] * (value.shape.rank - 2)])
     edge_set = checks.ids("edge_set", checks.dense("edge_set", value))
     if not edge_set.shape.is_compatible_with([None, None, 2]):
         raise ValueError(
@@ -72,6 +82,7 @@ def from_edges(
     splits = checked_splits("nodes", nodes, splits)
     lengths = lengths_of(splits)
     edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.size(lengths))
+    given, edge_set = edge_set, _narrowed(edge_set)
     is_edge = _is_edge(edge_set)
     edges = _count(is_edge)
     halves = _count(is_edge & (tf.equal(edge_set[:, :, 0], 0) | tf.equal(edge_set[:, :, 1], 0)))
@@ -87,7 +98,7 @@ def from_edges(
         splits = require_rows(
             splits,
             unequal,
-            "`edge_set` must have one edge fewer than its tree has nodes. "
+            "`edge_set` must have one edge fewer than its tree has nodes that no mask drops. "
             "Received: tree {} has {} nodes and {} edges",
             lengths,
             edges,
@@ -103,7 +114,19 @@ def from_edges(
     )
     rejected = spread(tf.cast(unequal, tf.int32) + halves, slots.row)
     forest, faults = link(parent, child, slots, rejected, validate=validate)
-    return report_edges(forest, faults) if validate else forest
+
+    def received(slot: tf.Tensor) -> tf.Tensor:
+        here = tf.cast(tf.equal(places, slot), tf.int32) * tf.reshape(kept, [-1])
+        return tf.reduce_sum(tf.reshape(given, [-1, 2]) * tf.cast(here, given.dtype)[:, None], 0)
+
+    return report_edges(forest, faults, received) if validate else forest
+
+
+def _narrowed(ids: tf.Tensor) -> tf.Tensor:
+    """`ids` as int32. One that is too large for it stays out of range."""
+    if ids.dtype == tf.int64:
+        ids = tf.maximum(tf.minimum(ids, tf.int32.max), tf.int32.min)
+    return tf.cast(ids, tf.int32)
 
 
 def _is_edge(edge_set: tf.Tensor) -> tf.Tensor:

@@ -1,20 +1,27 @@
 """Raising an error that names the first malformed tree."""
 
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.rows import spread
+from tfops._core.indexing import on_host
+from tfops._core.packing import as_rows
+from tfops._core.rows import checked_splits, slots_of, spread
 from tfops._ops.tree.forest import Faults, Forest
 
+Given = Callable[[tf.Tensor], tf.Tensor]  # the link in a slot, as the caller wrote it
 
-def report_parents(forest: Forest, faults: Faults) -> Forest:
+
+def report_parents(forest: Forest, faults: Faults, given: Given) -> Forest:
     stray, cycle = faults.out_of_range, faults.cycle
     parent = checks.require(
         forest.parent,
         stray.tree < 0,
         "`parents` must hold -1 for a root, or an index from 0 within the row. "
         "Received: tree {} has the parent {}, out of range for its {} nodes",
-        *(stray.tree, stray.parent, stray.nodes),
+        *(stray.tree, given(stray.slot), stray.nodes),
     )
     parent = checks.require(
         parent,
@@ -26,7 +33,7 @@ def report_parents(forest: Forest, faults: Faults) -> Forest:
     return forest._replace(parent=parent)
 
 
-def report_edges(forest: Forest, faults: Faults) -> Forest:
+def report_edges(forest: Forest, faults: Faults, given: Given) -> Forest:
     """An edge set counts its nodes from 1."""
     stray, shared, cycle = faults
     parent = checks.require(
@@ -34,7 +41,7 @@ def report_edges(forest: Forest, faults: Faults) -> Forest:
         stray.tree < 0,
         "`edge_set` must number the nodes of a tree with e edges from 1 to e + 1. "
         "Received: tree {} has an edge from {} to {}, out of range for its {} nodes",
-        *(stray.tree, stray.parent + 1, stray.node + 1, stray.nodes),
+        *(stray.tree, *tf.unstack(given(stray.slot), 2), stray.nodes),
     )
     parent = checks.require(
         parent,
@@ -52,6 +59,40 @@ def report_edges(forest: Forest, faults: Faults) -> Forest:
     return forest._replace(parent=parent)
 
 
+@on_host
+def keep_numbering(parents: Any, mask: Any) -> Any:
+    """Return `parents` once the mask, laid out like them, is known to drop nothing but padding.
+
+    That may stand before or after padded nodes. Ragged nodes have none, but dropping their last
+    ones changes no index.
+    """
+    rows = as_rows(mask)
+    kept = tf.cast(rows.values, tf.bool)
+    splits = checked_splits("mask", kept, rows.row_splits)
+    slots = slots_of(splits, tf.size(kept))
+    resumes = kept & ~tf.concat([[True], kept], 0)[:-1] & (slots.step > 0)
+    if not isinstance(mask, tf.RaggedTensor):
+        before = tf.cumsum(tf.cast(kept, tf.int32), exclusive=True)
+        resumes &= before > tf.gather(before, slots.begin)
+    first = first_of(resumes)
+    values = checks.require(
+        getattr(parents, "values", parents),
+        tf.equal(first, slots.size),
+        "`mask` must drop only padding, since dropping a node would change what `parents` refer "
+        "to. With `Embedding(mask_zero=True)`, give no node the id 0. "
+        "Received: tree {} has a masked node before node {}",
+        spread(slots.row, first),
+        spread(slots.step, first),
+    )
+    return parents.with_values(values) if isinstance(parents, tf.RaggedTensor) else values
+
+
+def first_of(flags: tf.Tensor) -> tf.Tensor:
+    """The index of the first true flag, or their number."""
+    count = tf.size(flags)
+    return tf.reduce_min(tf.concat([tf.where(flags, tf.range(count), count), [count]], 0))
+
+
 def same_rows(result: tf.Tensor, name: str, rows: tf.Tensor, trees: tf.Tensor) -> tf.Tensor:
     message = f"`{name}` must have a row for each tree. Received: {{}} rows for {{}} trees"
     return checks.require(result, tf.equal(rows, trees), message, rows, trees)
@@ -61,8 +102,6 @@ def require_rows(
     result: tf.Tensor, wrong: tf.Tensor, message: str, *details: tf.Tensor
 ) -> tf.Tensor:
     """Raise for the first `wrong` tree, with its number and its entry of each of `details`."""
-    rows = tf.size(wrong)
-    first = tf.reduce_min(tf.concat([tf.where(wrong, tf.range(rows), rows), [rows]], 0))
-    return checks.require(
-        result, tf.equal(first, rows), message, first, *(spread(x, first) for x in details)
-    )
+    first = first_of(wrong)
+    fine = tf.equal(first, tf.size(wrong))
+    return checks.require(result, fine, message, first, *(spread(x, first) for x in details))

@@ -1,0 +1,132 @@
+"""What holds for every layer over steps, on random rows. The samples come from `layers.py`."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.conformance.layers import SAMPLES
+from tests.helpers import assert_close, flat, rows, set_xla
+
+RAGGED = {x.name: x for x in SAMPLES if getattr(x.x, "ragged_rank", 0) == 1}
+each_layer = pytest.mark.parametrize("name", RAGGED)
+quick = settings(
+    max_examples=8, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)
+lengths = st.lists(st.integers(0, 7), min_size=1, max_size=5)
+
+
+@functools.cache
+def built(name, policy=None):
+    keras.config.set_dtype_policy(policy or "float32")
+    try:
+        model = RAGGED[name].model()
+    finally:
+        keras.config.set_dtype_policy("float32")
+    if policy:
+        model.set_weights(built(name).get_weights())
+    return model.layers[-1]
+
+
+def inputs_of(name, x, row_lengths):
+    """`x`, and for a layer over trees, binary trees in the form of `x`."""
+    if RAGGED[name].links is None:
+        return x
+    parents = tf.cast((tf.ragged.range(row_lengths) - 1) // 2, "int32")
+    return [x, parents]
+
+
+def run(layer, name, x, row_lengths, mask=None, training=False):
+    """The output, and the gradients of the flat or padded input and of the weights."""
+    values, inputs = flat(x), inputs_of(name, x, row_lengths)
+    masks = {} if mask is None else {"mask": [mask, None] if isinstance(inputs, list) else mask}
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        y = real_steps(layer(inputs, training=training, **masks))
+        loss = tf.reduce_sum(tf.sin(tf.cast(flat(y), "float32") + 1))
+    found = tape.gradient(loss, [values, *layer.trainable_variables], unconnected_gradients="zero")
+    return [y, *map(tf.convert_to_tensor, found)]
+
+
+def real_steps(y):
+    mask = getattr(y, "_keras_mask", None)
+    return y if mask is None else tf.ragged.boolean_mask(y, mask)
+
+
+def batch(name, row_lengths):
+    return rows(row_lengths, *RAGGED[name].x.shape[2:])
+
+
+@each_layer
+@quick
+@given(lengths=lengths, spoiler=st.sampled_from([np.nan, np.inf, 1e30]))
+def test_a_row_alone_gives_what_it_gives_among_spoiled_rows(name, lengths, spoiler):
+    x, middle = batch(name, lengths), len(lengths) // 2
+    own = (x.value_rowids() == middle)[:, None]
+    y, d_x, *_ = run(built(name), name, x.with_values(tf.where(own, x.values, spoiler)), lengths)
+    alone = run(built(name), name, x[middle : middle + 1], lengths[middle : middle + 1])
+    assert_close(y[middle : middle + 1], alone[0])
+    assert_close(d_x[own[:, 0]], alone[1])
+
+
+@each_layer
+@quick
+@given(lengths=lengths, before=st.integers(0, 2), after=st.integers(0, 2))
+def test_masked_nan_agrees_with_ragged(name, lengths, before, after):
+    x, paddings = batch(name, lengths), [[0, 0], [before, after]]
+    mask = tf.pad(tf.sequence_mask(lengths), paddings)
+    padded = tf.pad(x.to_tensor(np.nan), [*paddings, [0, 0]], constant_values=np.nan)
+    y, d_x, *d_weights = run(built(name), name, padded, lengths, mask)
+    assert not d_x.numpy()[~mask].any()
+    for pair in zip([y, d_x[mask], *d_weights], run(built(name), name, x, lengths), strict=True):
+        assert_close(*pair)
+
+
+@each_layer
+@quick
+@given(lengths=lengths)
+@pytest.mark.slow
+def test_compiled_agrees_with_plain(name, lengths):
+    results = []
+    for mode in (True, False):
+        with set_xla(mode):
+            results.append(run(built(name), name, batch(name, lengths), lengths))
+    for pair in zip(*results, strict=True):
+        assert_close(*pair)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    ("policy", "tolerance"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.05)]
+)
+@settings(quick, max_examples=2)
+@given(lengths=st.lists(st.integers(1000, 3000), min_size=4, max_size=6))
+@pytest.mark.slow
+def test_half_precision_tracks_float32_on_long_batches(name, policy, tolerance, lengths):
+    if (name, policy) == ("per_step", "mixed_bfloat16"):
+        pytest.xfail("on a CPU, Keras's Dense sums its own bias gradient in bfloat16")
+    x = tf.cast(tf.cast(batch(name, lengths), policy.removeprefix("mixed_")), "float32")
+    half, full = (run(layer, name, x, lengths) for layer in (built(name, policy), built(name)))
+    for found, expected in zip(half, full, strict=True):
+        found, expected = (np.asarray(flat(y)).astype("float64") for y in (found, expected))
+        assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
+
+
+@each_layer
+@quick
+@given(lengths=lengths, padded=st.booleans())
+def test_the_declared_spec_is_the_actual_one(name, lengths, padded):
+    x = batch(name, lengths)
+    inputs = inputs_of(name, x, lengths)
+    if padded:
+        inputs = keras.tree.map_structure(lambda y: y.to_tensor(-1), inputs)
+    symbolic = keras.tree.map_structure(
+        lambda y: keras.KerasTensor(y.shape, y.dtype.name, ragged=not padded), inputs
+    )
+    declared, actual = built(name)(symbolic), built(name)(inputs)
+    assert (declared.shape, declared.dtype) == (tuple(actual.shape), actual.dtype.name)
+    assert declared.ragged == isinstance(actual, tf.RaggedTensor)

@@ -1,0 +1,72 @@
+"""Sums of many terms that don't drift.
+
+Added one by one, a million float32 terms can be 1% off. So no running sum here takes more than a
+few hundred: the terms are added in chunks, then the chunks in chunks, then what is left.
+"""
+
+import tensorflow as tf
+
+from tfops._core import mode
+from tfops._core.indexing import on_host, scatter_sum, sizes
+from tfops._core.precision import widened
+from tfops._core.rows import row_of
+from tfops._core.tracing import one_call
+
+CHUNK = 256
+ROUNDS = 2
+
+
+@one_call(1)
+def total(x: tf.Tensor) -> tf.Tensor:
+    """The sum over the first axis, in float32 for half precision."""
+    x, (count, *shape), rests = widened(x), sizes(x), []
+    for _ in range(ROUNDS):
+        chunks = count // CHUNK
+        x, rest = tf.split(x, [chunks * CHUNK, count % CHUNK])
+        rests.append(tf.reduce_sum(rest, 0))
+        x, count = tf.reduce_sum(tf.reshape(x, [CHUNK, chunks, *shape]), 0), chunks
+    return tf.add_n([tf.reduce_sum(x, 0), *rests])
+
+
+def outer_total(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """`x' y`. A matrix product works in chunks of its own, but one with a vector doesn't."""
+    if 1 not in (x.shape[1], y.shape[1]):
+        return tf.matmul(x, y, transpose_a=True)
+    return tf.reshape(tf.cast(total(widened(x) * widened(y)), x.dtype), [sizes(x)[1], -1])
+
+
+def row_sums(x: tf.Tensor, splits: tf.Tensor, rounds: int = ROUNDS) -> tf.Tensor:
+    """The sum of each row of the flat values `x`. One round is enough for counting."""
+    for ids, count in _rounds(splits, tf.shape(x)[0], rounds):
+        x = scatter_sum(x, ids, count)
+    return x
+
+
+@on_host
+def _rounds(splits: tf.Tensor, size: tf.Tensor, times: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Each round's segment ids and their number.
+
+    A piece is what a row has in one chunk. With chunks of 4, the rows [0, 6) and [6, 9) have the
+    pieces [0, 4) [4, 6) and [6, 8) [8, 9): the piece of a step is its chunk plus its row.
+    """
+    rows, rounds = tf.size(splits) - 1, []
+    for _ in range(times):
+        pieces = tf.range(size) // CHUNK + row_of(splits, size)
+        splits, size = splits // CHUNK + tf.range(rows + 1), size // CHUNK + rows
+        rounds.append((pieces, size))
+    return [*rounds, (row_of(splits, size), rows)]
+
+
+def few_sums(x: tf.Tensor, ids: tf.Tensor, count: int, chunk: int) -> tf.Tensor:
+    """Sums over `count` segments, for `ids` of shape `[items, ids]`, `chunk` items at a time."""
+    chunks = tf.shape(x)[0] // chunk + 1
+    cells = on_host(lambda: tf.range(tf.shape(x)[0])[:, None] // chunk * count + ids)()
+    sums = tf.math.unsorted_segment_sum(x, cells, chunks * count)
+    return total(tf.reshape(sums, [chunks, count, *sizes(x)[2:]]))
+
+
+def norms(x: tf.Tensor) -> tf.Tensor:
+    """The Euclidean norm of each row of a matrix. Converters lack the op that takes one pass."""
+    if mode.current().portable:
+        return tf.sqrt(tf.reduce_sum(x * x, 1))
+    return tf.math.reduce_euclidean_norm(x, 1)
