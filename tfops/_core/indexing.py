@@ -56,6 +56,4 @@ def at_least(wanted: tf.Tensor) -> tf.Tensor:
 
 def first_rows(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     """Shorten the first axis without a copy."""
-    trimmed = tf.slice(x, [0] * x.shape.rank, [length] + [-1] * (x.shape.rank - 1))
-    trimmed.set_shape([None, *x.shape[1:]])
-    return trimmed
+    return tf.slice(x, [0] * x.shape.rank, [length, *sizes(x)[1:]])
