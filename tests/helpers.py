@@ -124,7 +124,7 @@ def always_tiles(guarded=False):
     """
     if guarded:
         return mock.patch.multiple(winograd, overhead=lambda *_: -1e9)
-    return mock.patch.multiple(winograd, overhead=lambda *_: -np.inf, even=lambda _: True)
+    return mock.patch.multiple(winograd, overhead=lambda *_: -np.inf, safe=lambda *_: True)
 
 
 def compiled_kernels(graph_def):

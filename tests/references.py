@@ -18,8 +18,10 @@ def operator_norm(weight, u, v, operator, **options):
     return _normalised(weight, np.stack(columns, 1), u, v, **options)
 
 
-def _normalised(weight, matrix, u, v, power_iters=1, eps=1e-12, max_norm=None):
+def _normalised(weight, matrix, u, v, power_iters=1, eps=1e-12, max_norm=None, tolerance=None):
     u, v = np.ravel(u), np.ravel(v)
+    if tolerance:
+        u = np.linalg.svd(matrix)[0][:, 0]
     for _ in range(power_iters):
         v = matrix.T @ u / (np.linalg.norm(matrix.T @ u) + eps)
         u = matrix @ v / (np.linalg.norm(matrix @ v) + eps)

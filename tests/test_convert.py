@@ -39,6 +39,10 @@ CASES = {
         [tf.constant(normal(2, 6, 3, 3))],
     ),
     "spectral_norm": (lambda: [SpectralNorm(L.Conv2D(4, 2)), SpectralNorm(L.Dense(2))], [IMAGES]),
+    "spectral_large": (
+        lambda: [SpectralNorm(L.Dense(130)), SpectralNorm(L.Dense(130))],
+        [tf.constant(normal(2, 3))],
+    ),
     "conv": (
         lambda: [SequenceConv(6, 3, padding_trainable=True), SequenceConv(2, 2, strides=2)],
         [SEQUENCES],

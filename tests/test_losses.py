@@ -154,6 +154,8 @@ def test_the_class_weight_of_fit_is_refused_and_its_sample_weight_is_not(dataset
     data = [tf.data.Dataset.from_tensors((X, TAGS))] if dataset else [X, TAGS]
     with pytest.raises(ValueError, match=r"`class_weight` of `fit`.*pass it to `PerStepLoss`"):
         model.fit(*data, class_weight={0: 1, 1: 10}, shuffle=False, verbose=0)
+    with pytest.raises(ValueError, match="`class_weight` of `fit`"):
+        model.train_on_batch(X, TAGS, class_weight={0: 1, 1: 10})
     history = model.fit(X, TAGS, sample_weight=np.array([3.0]), verbose=0).history
     assert_close(history["loss"], [3 * np.log(2)])
 

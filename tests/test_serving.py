@@ -163,3 +163,14 @@ def test_an_input_named_like_the_lengths_still_exports(tmp_path):
 def test_jit_compile_must_be_a_bool(tmp_path):
     with pytest.raises(TypeError, match=r"`jit_compile` must be True or False.*'auto'"):
         export_saved_model(masked_model(), tmp_path, jit_compile="auto")
+
+
+def test_a_ragged_output_of_unknown_rank_still_exports(tmp_path):
+    class Squeezing(keras.Model):
+        def call(self, x):
+            return tf.ragged.map_flat_values(tf.squeeze, x)
+
+    model = Squeezing()
+    model(rows([1, 2], 1))
+    export_saved_model(model, tmp_path)
+    assert list(tf.saved_model.load(tmp_path).signatures) == ["serving_default"]

@@ -132,6 +132,13 @@ class TestTiles:
             tiled = raw.sequence_conv(x, filter, context_start=-1)
         assert_close(raw.sequence_conv(x, filter, context_start=-1), tiled, 0)
 
+    def test_a_filter_with_zeros_or_a_feature_on_a_scale_of_its_own(self):
+        x = normal(sum(self.LENGTHS), 64)
+        self.compare(np.maximum(x, 0), np.stack([np.eye(64) / 3] * 3), x)
+        spiked = x.copy()
+        spiked[:, 1], spiked[0, 0] = 1e6, 1e7
+        self.compare(spiked, normal(3, 64, 64), x)
+
     def test_a_huge_tap_or_a_zero_one(self):
         x, filter = normal(sum(self.LENGTHS), 64), normal(3, 64, 64)
         filter[0, 1, 2] = 1e12
@@ -209,10 +216,15 @@ class TestNoSteps:
         assert run(rows([3], 2), None)[0] != 0
         assert np.all(inner[1].moving_mean.numpy() != 0)
 
-    def test_a_frozen_wrapper_freezes_its_layer(self):
-        layer = PerStep(L.BatchNormalization(), trainable=False)
-        layer(rows([3], 2), training=True)
-        assert not layer.layer.moving_mean.numpy().any()
+    def test_the_loss_of_a_layer_with_no_weights(self):
+        class Penalty(keras.Layer):
+            def call(self, x):
+                self.add_loss(tf.reduce_mean(x * x))
+                return x
+
+        layer = PerStep(Penalty())
+        layer(rows([0, 0], 2))
+        assert_close(layer.losses, [0], 0)
 
 
 class TestMasksOnTrees:
@@ -222,11 +234,12 @@ class TestMasksOnTrees:
         [
             (tf.ragged.constant, [1, 0, 2, 3]),
             (tf.ragged.constant, [0, 1, 2, 3]),
+            (tf.ragged.constant, [1, 2, 3, 0]),
             (tf.constant, [1, 0, 2, 3]),
         ],
     )
     def test_a_dropped_node_is_refused(self, form, ids, validate):
-        nodes = L.Embedding(4, 2, mask_zero=True)(form([[1, 1, 0, 0], ids]))
+        nodes = L.Embedding(4, 2, mask_zero=True)(form([[1, 1, 1, 1], ids]))
         with pytest.raises(Invalid, match=r"`mask` must drop only padding.*tree 1"):
             TreeConv(2, validate=validate)([nodes, form([[-1, 0, 0, 1]] * 2)])
 
@@ -304,6 +317,18 @@ def test_a_clone_that_forgot_its_ragged_input_warns_on_export(make, tmp_path):
     with pytest.warns(UserWarning, match="`input_signature` with a `tf.RaggedTensorSpec`"):
         tfops.export_saved_model(clone, tmp_path)
     tfops.export_saved_model(clone, tmp_path, input_signature=tf.TensorSpec([None, None, 2]))
+
+
+def test_so_does_one_with_a_mask(tmp_path):
+    ids = keras.Input((None,), dtype="int32", ragged=True)
+    model = keras.Model(ids, SequencePool()(L.Embedding(2, 2, mask_zero=True)(ids)))
+    with pytest.warns(UserWarning, match="`input_signature`"):
+        tfops.export_saved_model(keras.models.clone_model(model), tmp_path)
+
+
+def test_the_declared_dtype_follows_the_activation():
+    layer, x = SequenceConv(2, 1, dtype="mixed_float16", activation=L.LeakyReLU()), rows([1], 2)
+    assert layer(keras.Input((None, 2))).dtype == layer(x).dtype == "float32"
 
 
 @pytest.mark.parametrize("activation", ["glu", lambda x: x[..., :1], L.Activation("glu")], ids=type)

@@ -4,7 +4,7 @@ from tfops import layers, raw, trees
 from tfops._core.mode import set_xla, without_xla
 from tfops._export import export_saved_model
 from tfops._losses import PerStepLoss, PerStepMetric
-from tfops._transforms import add_spectral_norm, remove_spectral_norm
+from tfops._transforms import add_spectral_norm, measure_spectral_norms, remove_spectral_norm
 
 __all__ = [
     "PerStepLoss",
@@ -12,6 +12,7 @@ __all__ = [
     "add_spectral_norm",
     "export_saved_model",
     "layers",
+    "measure_spectral_norms",
     "raw",
     "remove_spectral_norm",
     "set_xla",

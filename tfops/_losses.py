@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._keras.base import check_backend, register
-from tfops._keras.quirks.fitting import fit_has_class_weight, pass_direction
+from tfops._keras.quirks.callers import fit_has_class_weight
+from tfops._keras.quirks.direction import pass_direction
 from tfops._keras.quirks.masks import mask_of
 from tfops._keras.steps import Steps, same_steps
 
@@ -186,7 +187,7 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
     if fit_has_class_weight():
         raise ValueError(
             "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "
-            "whole rows; pass it to `PerStepLoss` instead. Received: a `class_weight` in `fit`"
+            "whole rows; pass it to `PerStepLoss` instead. Received: one in `fit` or its like"
         )
     count, rows = tf.size(weights), steps.rows.nrows(tf.int32)
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"

@@ -1,5 +1,7 @@
-"""Copying a model with spectral normalisation added or folded away."""
+"""Copying a model with spectral normalisation added or folded away, and measuring its norms."""
 
+import itertools
+from collections.abc import Collection
 from typing import Any
 
 import keras
@@ -10,7 +12,9 @@ from tfops._keras.spectral.targets import find_targets
 from tfops.layers import SpectralNorm
 
 
-def add_spectral_norm(model: keras.Model, **options: Any) -> keras.Model:
+def add_spectral_norm(
+    model: keras.Model, *, exclude: Collection[str | type] = (), **options: Any
+) -> keras.Model:
     """Copy a model, wrapping every layer that has a kernel or an embedding table in `SpectralNorm`.
 
     Nested models are converted too, shared layers stay shared, and layers keep their names. The
@@ -19,6 +23,7 @@ def add_spectral_norm(model: keras.Model, **options: Any) -> keras.Model:
 
     Args:
         model: A built Functional or Sequential model.
+        exclude: The names and classes of layers to leave alone, with all that is inside them.
         **options: Arguments of `SpectralNorm`. With `weight_names`, each layer is wrapped for those
             of them that it has.
 
@@ -33,23 +38,81 @@ def add_spectral_norm(model: keras.Model, **options: Any) -> keras.Model:
     names = SpectralNorm(keras.layers.Identity(name="check"), name="check", **options).weight_names
     unused = set(names or ())
 
+    copy = _copy(model, fold=False)  # first, so that each wrapper warms up on the real weights
+    spared = _excluded_weights(copy, exclude)
+
     def wrap(layer: keras.Layer) -> keras.Layer:
-        targets = find_targets(layer, names)
+        found = find_targets(layer, names)
+        own = [name for name in names or () if any(x.answers_to(name) for x in found)]
+        unused.difference_update(own)
+        targets = [x for x in found if id(x.variable) not in spared]
         if not targets:
             return layer
-        own = [name for name in names or () if any(x.answers_to(name) for x in targets)]
-        unused.difference_update(own)
+        if len(targets) < len(found):
+            own = ["/".join(x.path) for x in targets]
+            if any(x.answers_to(name) for name in own for x in found if x not in targets):
+                raise ValueError(
+                    "`exclude` must leave weights that `weight_names` can tell from the excluded "
+                    f"ones. Received: {own} in the layer `{layer.name}`"
+                )
         settings = {**options, "weight_names": own or None, "trainable": layer.trainable}
         return SpectralNorm(layer, name=layer.name, **settings)
 
-    # Copy first, so that each wrapper warms up on the real weights.
-    result = rebuild(_copy(model, fold=False), wrap, {})
+    result = rebuild(copy, wrap, {})
     if unused:
         raise ValueError(
             "`weight_names` must name weights of the model, of rank 2 or more. "
             f"Received: {sorted(unused)}"
         )
     return result
+
+
+def _excluded_weights(model: keras.Model, exclude: Any) -> set[int]:
+    """The ids of the weights of the excluded layers."""
+    listed = list(exclude) if isinstance(exclude, list | tuple | set | frozenset) else [exclude]
+    if not all(isinstance(x, str | type) for x in listed):
+        raise TypeError(f"`exclude` must hold layer names and classes. Received: {exclude!r}")
+    layers = [layer for _, layer in walk(model)]
+    names = {x for x in listed if isinstance(x, str)}
+    classes = tuple(x for x in listed if isinstance(x, type))
+    if unknown := sorted(names - {layer.name for layer in layers}):
+        raise ValueError(f"`exclude` must name layers of the model. Received: {unknown}")
+    chosen = [x for x in layers[1:] if x.name in names or isinstance(x, classes)]
+    return {id(weight) for layer in chosen for weight in layer.weights}
+
+
+def measure_spectral_norms(model: keras.Layer) -> dict[str, float]:
+    """The true norm of each weight that a `SpectralNorm` makes its layer compute with, to 1e-4.
+
+    That is the largest over the groups with `per_group`, and the convolution's own with
+    `operator_norm`. No state changes.
+
+    Args:
+        model: A built model or layer.
+
+    Returns:
+        A dict by the weights' paths.
+
+    >>> dense = keras.layers.Dense(2, kernel_initializer="identity", name="dense")
+    >>> layer = tfops.layers.SpectralNorm(dense, max_norm=0.5, name="half")
+    >>> _ = layer(tf.ones([1, 2]))
+    >>> tfops.measure_spectral_norms(layer)
+    {'half/dense/kernel': 0.5}
+    """
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}")
+    norms: dict[str, float] = {}
+    for _, layer in walk(model):
+        if isinstance(layer, SpectralNorm):
+            if not layer.built:
+                raise ValueError(
+                    f"`model` must be built; call it on a batch first. Received: `{layer.name}`"
+                )
+            for path, norm in layer._true_norms():
+                # Layers of nested models may have one name.
+                keys = itertools.chain([path], (f"{path}_{i}" for i in itertools.count(1)))
+                norms[next(key for key in keys if key not in norms)] = norm
+    return norms
 
 
 def remove_spectral_norm(model: keras.Model) -> keras.Model:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests.helpers import assert_close, normal
-from tfops._keras.quirks import building, cells, compiling, copying, lora, masks
+from tfops._keras.quirks import building, callers, cells, compiling, copying, lora, masks
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.signatures import take_signatures
 from tfops._keras.quirks.sublayers import own_weights, sublayers
@@ -227,3 +227,34 @@ def test_normalization_computes_with_copies_of_its_weights():
     copy.build(x.shape)
     copying.copy_state(layer, copy, {})
     assert_close(copy(x), layer(x))
+
+
+def test_the_call_in_progress_can_be_read():
+    seen = []
+
+    class Spy(keras.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            seen.append(callers.cloning_ragged_model())
+
+        def call(self, x):
+            seen.append((callers.predicting(), callers.fit_has_class_weight()))
+            return x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    for ragged in (True, False):
+        x = keras.Input((None,), ragged=ragged)
+        model = keras.models.clone_model(keras.Model(x, Spy()(x)))
+    assert seen == [False, True, False, False]
+    model = keras.Sequential([keras.Input((1,)), L.Dense(1), Spy()])
+    model.compile("sgd", "mse")
+    x = np.ones((1, 1))
+    for run, expected in [
+        (lambda: model(x), (False, False)),
+        (lambda: model.predict(x, verbose=0), (True, False)),
+        (lambda: model.fit(x, x, class_weight={1: 2}, verbose=0), (False, True)),
+    ]:
+        run()
+        assert seen[-1] == expected

@@ -93,7 +93,15 @@ SAMPLES = [
         lambda: layers.SpectralNorm(keras.layers.Conv1D(2, 2), operator_norm=True, seed=1),
         _padded(3, 4, 2),
     ),
+    Sample(
+        "spectral_bound",
+        lambda: layers.SpectralNorm(
+            keras.layers.DepthwiseConv1D(2), tolerance=0.01, per_group=True
+        ),
+        _padded(3, 4, 2),
+    ),
 ]
+OPERATOR = next(sample for sample in SAMPLES if sample.name == "spectral_operator")
 
 InvalidArgument = tf.errors.InvalidArgumentError
 # (the call, what its error must say, its type unless that is ValueError)
@@ -184,5 +192,12 @@ BAD_LAYERS = [
         ),
         r"fixed input size",
     ),
-    (lambda: SAMPLES[-1].model().layers[1](_padded(1, 9, 2)), r"keep the size.*\(4, 2\)"),
+    (lambda: layers.SpectralNorm(keras.layers.Dense(2), tolerance=0), r"`tolerance`.*=0"),
+    (
+        lambda: layers.SpectralNorm(
+            keras.layers.DepthwiseConv1D(2), per_group=True, operator_norm=True
+        )(_padded(1, 3, 2)),
+        r"`per_group=True` needs.*operator_norm=True",
+    ),
+    (lambda: OPERATOR.model().layers[1](_padded(1, 9, 2)), r"keep the size.*\(4, 2\)"),
 ]

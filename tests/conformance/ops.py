@@ -151,6 +151,7 @@ SAMPLES = [
     _spectral("middle", (2, 3, 2), 1, power_iters=0),
     _spectral("last", (2, 2, 3), -1, power_iters=0),
     _spectral("axes", (2, 3, 2), (0, 2), power_iters=0, max_norm=0.5),
+    _spectral("tolerance", (3, 2, 2), 0, tolerance=1e-13),
     _operator(),
     Call("shuffle_channel", "first", {"x": normal(2, 6, 2)}, {"group": 2}),
     Call(
@@ -220,6 +221,8 @@ BAD_ARGUMENTS = [
     bad(SPECTRAL, "many", r"`power_iters`.*to 100000", power_iters=10**9),
     bad(SPECTRAL, "eps", r"`eps`.*0 or more.*-1", eps=-1.0),
     bad(SPECTRAL, "same-axis", r"`dim` must name distinct.*\(0, -3\)", dim=(0, -3)),
+    bad(SPECTRAL, "groups", r"`groups` must divide.*groups=2", groups=2),
+    bad(SPECTRAL, "tolerance", r"`tolerance` must be None, or.*=1", tolerance=1),
     bad(SPECTRAL, "limit", r"`max_norm`.*above 0", max_norm=0),
     bad(SPECTRAL, "adaptive", r"`power_iters`.*from 1.*=0", adaptive=True),
     bad("operator_norm-outer", "u", r"`u` must have the shape.*\(3, 2\).*\(6,\)", u=normal(6)),

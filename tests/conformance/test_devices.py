@@ -98,7 +98,9 @@ def test_keras_never_compiles_a_whole_ragged_step(sample, request):
     model = sample.model()
     request.getfixturevalue("gpu")
     model.compile("sgd", "mse")
-    assert model.jit_compile == (sample.name in ("shuffle", "spectral", "spectral_operator"))
+    assert model.jit_compile == (
+        sample.name in ("shuffle", "spectral", "spectral_operator", "spectral_bound")
+    )
 
 
 @needs_registry

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("xla")
 
 each_sample = pytest.mark.parametrize("call", SAMPLES, ids=str)
 # One sample for each path through the kernels, where more would only repeat the same plumbing.
-REPEATS = {"middle", "axes", "valid", "average", "sqrt", "edges", "dense"}
+REPEATS = {"middle", "tolerance", "axes", "valid", "average", "sqrt", "edges", "dense"}
 each_kernel = pytest.mark.parametrize(
     "call", [c for c in SAMPLES if c.label not in REPEATS], ids=str
 )

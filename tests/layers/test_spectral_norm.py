@@ -270,13 +270,20 @@ def test_weight_names_and_axis_override():
     assert_close(layer.sigma["kernel"], norm(layer.layer.kernel, (0, 2)))
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_quantised_layers_are_refused(when):
+def test_quantised_layers_are_refused():
     layer = SpectralNorm(L.Dense(4))
-    (layer.layer if when == "before" else layer).build((None, 4))
+    layer.layer.build((None, 4))
     layer.layer.quantize("int8")
     with pytest.raises(ValueError, match=r"float weights.*quantised to int8"):
         layer(normal(1, 4))
+
+
+def test_quantising_a_normalised_layer_is_refused_and_does_no_harm():
+    layer = SpectralNorm(L.Dense(4))
+    before = layer(normal(1, 4))
+    with pytest.raises(NotImplementedError, match=r"float weights.*`remove_spectral_norm`"):
+        layer.layer.quantize("int8")
+    assert_close(layer(normal(1, 4)), before, 0)
 
 
 @pytest.mark.parametrize("graph", [False, True])

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfops._core import blocks, mode
 from tfops._core.blocks import Gather, Items, Place, Source
-from tfops._core.tracing import name_of, traced
+from tfops._core.tracing import name_of, traced, traced_once
 
 __all__ = ["KERNELS", "Gather", "Kernel", "Place", "Source", "kernel"]
 
@@ -33,12 +33,13 @@ class Kernel:
     def __init__(self, body: Any, pays_on_cpu: bool = False, plain: Any = None) -> None:
         self._body, self._plain, self._pays_on_cpu = body, plain or body, pays_on_cpu
         self._trace = functools.cache(functools.partial(traced, body, jit_compile=True))
+        self._shared = traced_once(self._plain, open_axes=3)
         KERNELS.append(name_of(body))
 
-    def __call__(self, *tensors: tf.Tensor, **options: Any) -> Any:
+    def __call__(self, *tensors: tf.Tensor, pays_on_cpu: bool, **options: Any) -> Any:
         """Run on tensors whose shapes don't vary from batch to batch, such as weights."""
-        if not mode.current().compiles(self._pays_on_cpu):
-            return self._plain(*tensors, **options)
+        if not mode.current().compiles(pays_on_cpu):
+            return self._shared(*tensors, **options)
         return self._compiled(tensors, [0] * len(tensors), options)
 
     def map(

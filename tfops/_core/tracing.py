@@ -67,25 +67,37 @@ def one_call(*open_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def seldom_run(body: Callable[P, R]) -> Callable[P, R]:
-    """For a large branch that many models never take, and shouldn't wait for.
+def traced_once(body: Callable[P, R], open_axes: int) -> Callable[P, R]:
+    """Make `body` one function that all graphs call, since a copy in each is slow to optimise.
 
-    It is traced once for all its callers, and not copied into each. Its positional arguments are
-    nests of tensors whose first axis varies, and its keywords are constants.
+    Its positional arguments are nests of tensors, whose first `open_axes` axes vary, and its
+    keywords are constants.
     """
 
     @functools.lru_cache(maxsize=256)
     def graph(specs: Any, options: Any, now: mode.Mode) -> Any:
+        apart = {} if now.portable else {"_noinline": True}  # converters must inline it
         with mode.using(**now._asdict()), tf.init_scope():
-            apart = traced(body, specs, options, experimental_attributes={"_noinline": True})
-            return apart.get_concrete_function()
+            function = traced(body, specs, options, experimental_attributes=apart)
+            return function.get_concrete_function()
 
     @functools.wraps(body)
     def run(*tensors: P.args, **options: P.kwargs) -> R:
         now = mode.current()
-        if tf.executing_eagerly() or now.portable or now.inside_xla:
+        if tf.executing_eagerly() or now.inside_xla:
             return body(*tensors, **options)
-        specs = tf.nest.map_structure(lambda x: spec_of(x, 1), tensors)
+        specs = tf.nest.map_structure(lambda x: spec_of(x, open_axes), tensors)
         return graph(specs, tuple(options.items()), now)(*tensors)
+
+    return run
+
+
+def seldom_run(body: Callable[P, R]) -> Callable[P, R]:
+    """`traced_once` for a large branch that many models never take. Converters get known sizes."""
+    once = traced_once(body, open_axes=1)
+
+    @functools.wraps(body)
+    def run(*tensors: P.args, **options: P.kwargs) -> R:
+        return (body if mode.current().portable else once)(*tensors, **options)
 
     return run

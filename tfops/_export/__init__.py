@@ -11,6 +11,7 @@ from tfops._core.mode import exporting
 from tfops._export.saving import save
 from tfops._export.signature import signatures
 from tfops._export.specs import input_specs
+from tfops._keras.quirks.sublayers import walk
 from tfops._keras.steps import unmasked_batches
 
 
@@ -81,12 +82,13 @@ def export_saved_model(
     except Exception as error:
         error.add_note(f"The model was traced on {specs}. To change that, pass `input_signature`.")
         raise
-    if unmasked and input_signature is None:
+    dense = not any(isinstance(spec, tf.RaggedTensorSpec) for spec in flat_specs)
+    cloned = dense and any(getattr(x, "_cloned_from_ragged", False) for _, x in walk(model))
+    if input_signature is None and (unmasked or cloned):
         warnings.warn(
-            f"The export takes dense rows with no mask (a layer got shape {unmasked[0]}), so any "
-            "padding will count as steps. If the model is meant for ragged rows, which "
-            "`clone_model` forgets, pass `input_signature` with a `tf.RaggedTensorSpec`. If not, "
-            "a `tf.TensorSpec` there silences this.",
+            "The export takes dense rows, though the model looks meant for ragged ones: it has no "
+            "mask, or comes from `clone_model`, which forgets `ragged=True`. Pass "
+            "`input_signature` with a `tf.RaggedTensorSpec`, or a `tf.TensorSpec` to keep them.",
             stacklevel=2,
         )
     # Tracking the model itself would make TensorFlow trace it again, on dense tensors.

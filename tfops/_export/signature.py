@@ -17,7 +17,10 @@ def signatures(serve: Any, specs: Any, given_names: list[Any]) -> dict[str, Any]
     result = {"serving_default": _signature(serve, specs, inputs, flat)}
     outputs = _named_outputs(serve.get_concrete_function().structured_outputs)
     ranks = {getattr(x, "ragged_rank", 0) for _, x in inputs + outputs}
-    if max(ranks) != 1:
+    unknown = any(
+        getattr(x, "ragged_rank", 0) and x.shape.rank is None for _, x in inputs + outputs
+    )
+    if max(ranks) != 1 or unknown:
         return result
     for side in (inputs, outputs):
         ragged = {f"{name}_lengths" for name, x in side if getattr(x, "ragged_rank", 0)}

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfops._core.precision import accumulator
 from tfops._keras.quirks.activity import OwnActivityLoss
+from tfops._keras.quirks.callers import cloning_ragged_model
 from tfops._keras.quirks.compiling import keep_uncompiled
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._keras.steps import Steps
@@ -49,6 +50,7 @@ class StepLayer(PenalisingLayer):
         super().__init__(**kwargs)
         self.supports_masking = True
         keep_uncompiled(self)
+        self._cloned_from_ragged = cloning_ragged_model()
 
     def _features(self, shape: Shape, built_for: int | None = None) -> int:
         if len(shape) < 3 or shape[-1] is None:

@@ -6,12 +6,13 @@ import keras
 import tensorflow as tf
 
 from tfops._keras.base import StepLayer
-from tfops._keras.shapes import Shape
 from tfops._ops.bias import add_bias
 
 
 class FilterLayer(StepLayer):
     """A `StepLayer` with a filter, a bias and an activation, configured as Conv1D's are."""
+
+    _outputs: tuple[int, ...]  # the shape of a step before the activation
 
     def __init__(
         self,
@@ -63,13 +64,19 @@ class FilterLayer(StepLayer):
         self._penalise(outputs)
         return outputs
 
-    def _activated_shape(self, step: tuple[int, ...]) -> Shape:
-        """An activation may change a step's shape, as "glu" does."""
-        if isinstance(self.activation, keras.Layer) and not isinstance(
-            self.activation, keras.layers.Activation
-        ):
-            return self.activation(keras.KerasTensor((None, *step), self.compute_dtype)).shape[1:]
-        return tuple(self.activation(tf.zeros((1, *step), self.compute_dtype)).shape[1:])
+    def _activated(self, step: tuple[int, ...]) -> Any:
+        """One activated step, to show its shape, which "glu" changes, and its dtype."""
+        activation = self.activation
+        if isinstance(activation, keras.Layer) and type(activation) is not keras.layers.Activation:
+            return activation(keras.KerasTensor((1, *step), self.compute_dtype))
+        return activation(tf.zeros((1, *step), self.compute_dtype))
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        spec = super().compute_output_spec(inputs)
+        dtype = keras.backend.standardize_dtype(self._activated(self._outputs).dtype)
+        return keras.KerasTensor(spec.shape, dtype, ragged=spec.ragged)
 
     def get_config(self) -> dict[str, Any]:
         return {

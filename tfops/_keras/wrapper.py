@@ -16,11 +16,6 @@ class Wrapper(keras.Layer):
 
     layer: keras.Layer
 
-    def _wrap(self, layer: Any) -> None:
-        self.layer = check_layer(layer)
-        if not self.trainable:  # the constructor's argument doesn't reach sublayers
-            layer.trainable = False
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
 

@@ -11,7 +11,7 @@ from tfops._keras.quirks.building import build_by_call
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.steps import Steps
-from tfops._keras.wrapper import Wrapper
+from tfops._keras.wrapper import Wrapper, check_layer
 
 
 @register
@@ -36,7 +36,7 @@ class PerStep(Wrapper, StepLayer):
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         # The wrapped layer casts its own inputs, under its own policy.
         super().__init__(**{"autocast": False, **kwargs})
-        self._wrap(layer)
+        self.layer = check_layer(layer)
         if getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking):
             raise ValueError(
                 "`layer` must not make a mask, which would be lost; call it directly instead. "
@@ -49,7 +49,8 @@ class PerStep(Wrapper, StepLayer):
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         steps = Steps(inputs, mask)
         values = steps.rows.flat_values
-        values = self._guarded(values) if self.layer.weights else self._one(self.layer(values))
+        counts = values.dtype.is_floating or self.layer.weights  # a lookup has no statistics
+        values = self._guarded(values) if counts else self._one(self.layer(values))
         self._penalise(steps.rows.with_flat_values(values))
         return steps.restore(values)
 

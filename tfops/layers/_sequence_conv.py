@@ -78,6 +78,7 @@ class SequenceConv(FilterLayer):
             **kwargs,
         )
         self.filters = checks.integer("filters", filters, 1)
+        self._outputs = (self.filters,)
         self.padding = checks.choice("padding", padding, PADDINGS)
         sizes = map(_single, (kernel_size, strides, dilation_rate))
         window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
@@ -156,7 +157,7 @@ class SequenceConv(FilterLayer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         *outer, steps, _ = input_shape
         steps = None if steps is None else self._window.output_length(steps)
-        return (*outer, steps, *self._activated_shape((self.filters,)))
+        return (*outer, steps, *self._activated(self._outputs).shape[1:])
 
     def get_config(self) -> dict[str, Any]:
         return {

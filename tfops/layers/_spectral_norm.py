@@ -18,8 +18,10 @@ from tfops._keras.quirks.building import (
     fully_built,
     weights_have_values,
 )
+from tfops._keras.quirks.callers import predicting
 from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
 from tfops._keras.quirks.masks import mask_of
+from tfops._keras.quirks.opting_out import never_quantise, never_rematerialise
 from tfops._keras.quirks.signatures import take_signatures, takes_training
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import Substitution
@@ -33,7 +35,7 @@ from tfops._keras.spectral.targets import (
     short_names,
 )
 from tfops._keras.wrapper import check_layer
-from tfops._ops.spectral.power_iteration import MAX_ITERATIONS
+from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, check_tolerance
 
 
 @register
@@ -57,6 +59,10 @@ class SpectralNorm(Normalising, PenalisingLayer):
             rather than of its kernel as a matrix.
         epsilon: Added to the norms in the iteration, relative to the vectors' scale.
         seed: For the first `u` and `v`.
+        tolerance: If given, each call refines sigma until its estimated relative error is below
+            this, in at most 768 steps, in place of `power_iterations`. The norm then stays within
+            about that of 1, however fast the weights move.
+        per_group: Whether each group of a grouped or depthwise convolution has its own sigma.
 
     Shapes:
         Those of `layer`. Its arguments, masks, losses and state pass through.
@@ -80,6 +86,8 @@ class SpectralNorm(Normalising, PenalisingLayer):
         operator_norm: bool = False,
         epsilon: float = 1e-12,
         seed: int | None = None,
+        tolerance: float | None = None,
+        per_group: bool = False,
         **kwargs: Any,
     ) -> None:
         check_backend(self)
@@ -92,7 +100,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
             )
         # Under a mixed policy of its own, the wrapper would read the weights in half precision.
         super().__init__(**{**kwargs, "dtype": layer.variable_dtype, "autocast": False})
-        self._wrap(layer)
+        self.layer = layer
         self.power_iterations = checks.integer(
             "power_iterations", power_iterations, 1, MAX_ITERATIONS
         )
@@ -104,9 +112,13 @@ class SpectralNorm(Normalising, PenalisingLayer):
         self.operator_norm = operator_norm
         self.epsilon = checks.magnitude("epsilon", epsilon, allow_zero=True)
         self.seed = None if seed is None else checks.integer("seed", seed, 0)
+        self.tolerance = check_tolerance(tolerance)
+        self.per_group = per_group
         self.supports_masking = layer.supports_masking
         self._maps: list[LinearMap] = []
         self._vectors: list[keras.Variable] = []  # u and v of the first map, then of the second...
+        if not self.trainable:
+            layer.trainable = False
         self._passes_training = takes_training(layer)
         pass_for_cell(self, layer)
 
@@ -131,9 +143,11 @@ class SpectralNorm(Normalising, PenalisingLayer):
             return
         finish_building(self.layer)
         targets = self._find_targets()
-        for linear_map in linear_maps(targets, self.axis, self.operator_norm):
+        for linear_map in linear_maps(targets, self.axis, self.operator_norm, self.per_group):
             self._add_vectors(linear_map)
             self._maps.append(linear_map)
+            never_quantise(linear_map.target.owner)
+        never_rematerialise(self)
 
     def _find_targets(self) -> list[Target]:
         for _, layer in walk(self.layer):
@@ -172,7 +186,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
             return self._run(linear_map, tf.convert_to_tensor(u), zeros).v
 
         def add(name: str, size: int, initializer: Any) -> keras.Variable:
-            return self.add_weight(
+            vector = self.add_weight(
                 name=f"{name}_{len(self._maps)}" if self._maps else name,
                 shape=(size,),
                 initializer=initializer,
@@ -181,6 +195,8 @@ class SpectralNorm(Normalising, PenalisingLayer):
                 autocast=False,
                 aggregation="only_first_replica",
             )
+            setattr(self, f"_{vector.name}", vector)  # `tf.train.Checkpoint` skips Keras's lists
+            return vector
 
         u = add("u", linear_map.sizes[0], first_u)
         self._vectors += [u, add("v", linear_map.sizes[1], first_v)]
@@ -188,9 +204,15 @@ class SpectralNorm(Normalising, PenalisingLayer):
     def _run(
         self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor, training: bool = False
     ) -> Any:
-        options = {"power_iters": self.power_iterations, "eps": self.epsilon}
-        with for_layer(training):
-            return linear_map.normalise(u, v, adaptive=True, max_norm=self.max_norm, **options)
+        with for_layer(training, may_be_saved=not predicting()):
+            return linear_map.normalise(
+                *(linear_map.target.value(), u, v),
+                power_iters=self.power_iterations,
+                eps=self.epsilon,
+                adaptive=True,
+                max_norm=self.max_norm,
+                tolerance=self.tolerance,
+            )
 
     def _normalise(self, training: bool) -> list[tuple[Target, tf.Tensor, tf.Tensor]]:
         """Each target, the value to compute with, and its sigma."""
@@ -214,9 +236,20 @@ class SpectralNorm(Normalising, PenalisingLayer):
 
     @property
     def sigma(self) -> dict[str, tf.Tensor]:
-        """The present estimate for each weight, by name."""
+        """The present estimate for each weight, by name. With `per_group`, one for each group."""
         names = short_names([linear_map.target for linear_map in self._maps])
         return dict(zip(names, (sigma for *_, sigma in self._normalise(False)), strict=True))
+
+    def _true_norms(self) -> list[tuple[str, float]]:
+        """The path of each weight, and the norm of what the layer computes with."""
+        found = []
+        for linear_map, (target, value, _) in zip(self._maps, self._normalise(False), strict=True):
+            wide = tf.cast(value, self._vectors[0].dtype)
+            u, v = (tf.ones(size, wide.dtype) for size in linear_map.sizes)
+            with for_layer(False):
+                sigma = linear_map.normalise(wide, u, v, tolerance=1e-5).sigma
+            found.append((target.variable.path, float(np.max(sigma))))
+        return found
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(self.call).bind(*args, **kwargs).arguments
@@ -252,6 +285,16 @@ class SpectralNorm(Normalising, PenalisingLayer):
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
         return self.layer.compute_mask(inputs, previous_mask)
 
+    def load_own_variables(self, store: Any) -> None:
+        try:
+            super().load_own_variables(store)
+        except ValueError as error:
+            raise ValueError(
+                f"The file must hold the vectors `u` and `v` of `{self.name}`. For one written "
+                "with Keras's SpectralNormalization, follow the recipe in tfops's docs/porting.md. "
+                f"Received: other weights ({error})"
+            ) from None
+
     def get_build_config(self) -> dict[str, Any] | None:
         """The wrapped layer's config holds the shapes."""
         return {"built": True} if self.built else None
@@ -271,6 +314,8 @@ class SpectralNorm(Normalising, PenalisingLayer):
             "operator_norm": self.operator_norm,
             "epsilon": self.epsilon,
             "seed": self.seed,
+            "tolerance": self.tolerance,
+            "per_group": self.per_group,
         }
 
 

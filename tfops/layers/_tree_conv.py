@@ -27,7 +27,7 @@ class TreeConv(FilterLayer):
 
     Call it on `[nodes, parents]`, as `raw.ragged_tree_conv` takes them, or on `[nodes, edge_set]`,
     as `raw.tree_conv` does. Under a mask, node ids count the real nodes only, so they are the same
-    with padding before or after. A mask that drops a node from among the others is an error.
+    with padding before or after. A mask that drops anything but padding is an error.
 
     Args:
         units: The number of output features.
@@ -139,7 +139,7 @@ class TreeConv(FilterLayer):
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         self._check_ranks(input_shape)
-        return (*input_shape[0][:2], *self._activated_shape(self._outputs))
+        return (*input_shape[0][:2], *self._activated(self._outputs).shape[1:])
 
     def _check_ranks(self, input_shape: Sequence[Shape]) -> None:
         ranks = [len(shape) if isinstance(shape, Sequence) else None for shape in input_shape]

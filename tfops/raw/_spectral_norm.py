@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.indexing import sizes
 from tfops._core.precision import accumulator
 from tfops._core.tracing import no_autograph
 from tfops._ops.spectral import matrix
 from tfops._ops.spectral.operator import normalise as normalise_operator
-from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, Iteration
+from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, Iteration, check_tolerance
 
 
 class SpectralNormResult(NamedTuple):
@@ -32,13 +33,15 @@ def spectral_norm(
     eps: float = 1e-12,
     adaptive: bool = False,
     max_norm: float | None = None,
+    tolerance: float | None = None,
+    groups: int = 1,
 ) -> SpectralNormResult:
     """Divide `weight` by an estimate of its largest singular value (arXiv:1802.05957).
 
     Let M be `weight` with the axes `dim` first and the others flattened in order, `[h, w]`. Each
     iteration sets `v = M'u / (|M'u| + eps)`, then `u = Mv / (|Mv| + eps)`, and `sigma = u'Mv`. The
     gradient flows through sigma and holds the final `u` and `v` constant. A zero weight gives
-    zeros, leaves `u` and `v` as they were, and passes its gradient on unscaled.
+    zeros and passes its gradient on unscaled. It leaves `u` and `v` as they were, and so does NaN.
 
     Args:
         weight: Floats of rank 2 or more. Half precision iterates in float32.
@@ -48,8 +51,12 @@ def spectral_norm(
         power_iters: The number of iterations, 0 or more.
         eps: Added to each norm. Keep it far below sigma.
         adaptive: Iterate as `SpectralNorm` does: `eps` is relative to the weight's scale, and if
-            the first iteration moves sigma by over 5%, they go on until `u` and `v` converge.
+            sigma proves to be off by over 5%, the iterations go on until `u` and `v` converge.
         max_norm: If given, only shrink: scale by `min(1, max_norm / sigma)`.
+        tolerance: If given, in place of those iterations, refine sigma until its estimated relative
+            error is below this, as `SpectralNorm` does.
+        groups: Into how many equal runs to cut the rows of M, each with a sigma of its own. `v` is
+            then `[groups * w]`, and `sigma` is `[groups]`.
 
     Returns:
         The named tuple `(weight, u, v, sigma)`. The first three have the shapes and dtypes that
@@ -70,13 +77,20 @@ def spectral_norm(
     outputs = sorted(checks.integer("dim", axis, -rank, rank - 1) % rank for axis in listed)
     if len(set(outputs)) < len(outputs):
         raise ValueError(f"`dim` must name distinct axes. Received: dim={dim} for rank {rank}")
-    how = _check_iteration(power_iters, eps, adaptive)
+    how = _check_iteration(power_iters, eps, adaptive, tolerance)
     height = math.prod(matrix.sizes_of(weight, outputs))
     width = math.prod(matrix.sizes_of(weight, matrix.other_axes(weight, outputs)))
-    dtype = accumulator(weight.dtype)
+    groups = checks.integer("groups", groups, 1)
+    if groups > 1 and (not isinstance(height, int) or height % groups):
+        raise ValueError(
+            f"`groups` must divide the size of axis {dim} of `weight`, which must be known. "
+            f"Received: groups={groups} for shape {weight.shape}"
+        )
+    dtype, inputs = accumulator(weight.dtype), f"the axes of `weight` other than {dim}"
     u, left = _vector("u", u, height, f"axis {dim} of `weight`", dtype)
-    v, right = _vector("v", v, width, f"the axes of `weight` other than {dim}", dtype)
-    return _result(weight, u, v, max_norm, *matrix.normalise(weight, left, right, outputs, how))
+    v, right = _vector("v", v, groups * width, inputs + ", times `groups`" * (groups > 1), dtype)
+    results = matrix.normalise(weight, left, right, outputs, groups, how)
+    return _result(weight, u, v, max_norm, *results)
 
 
 @no_autograph
@@ -90,6 +104,7 @@ def operator_norm(
     eps: float = 1e-12,
     adaptive: bool = False,
     max_norm: float | None = None,
+    tolerance: float | None = None,
 ) -> SpectralNormResult:
     """`spectral_norm` of any linear map that `weight` scales, such as a whole convolution.
 
@@ -99,7 +114,7 @@ def operator_norm(
         v: Shaped like the map's input.
         operator: `operator(weight, v)` gives the output. It must be linear in each argument, and
             differentiable. Half precision reaches it as float32.
-        power_iters, eps, adaptive, max_norm: As for `spectral_norm`.
+        power_iters, eps, adaptive, max_norm, tolerance: As for `spectral_norm`.
 
     Returns:
         The named tuple `(weight, u, v, sigma)`, as from `spectral_norm`.
@@ -114,7 +129,7 @@ def operator_norm(
     weight = checks.floats("weight", checks.dense("weight", weight))
     if not callable(operator):
         raise TypeError(f"`operator` must be a function of (weight, v). Received: {operator!r}")
-    how, dtype = _check_iteration(power_iters, eps, adaptive), accumulator(weight.dtype)
+    how, dtype = _check_iteration(power_iters, eps, adaptive, tolerance), accumulator(weight.dtype)
     u, v = (checks.floats(name, checks.dense(name, x, dtype)) for name, x in (("u", u), ("v", v)))
 
     def on_flat(weight: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -132,19 +147,20 @@ def operator_norm(
     return _result(weight, u, v, max_norm, *results)
 
 
-def _check_iteration(power_iters: Any, eps: Any, adaptive: bool) -> Iteration:
+def _check_iteration(power_iters: Any, eps: Any, adaptive: bool, tolerance: Any) -> Iteration:
     times = checks.integer("power_iters", power_iters, 1 if adaptive else 0, MAX_ITERATIONS)
-    return Iteration(times, checks.magnitude("eps", eps, allow_zero=True), bool(adaptive))
+    eps = checks.magnitude("eps", eps, allow_zero=True)
+    return Iteration(times, eps, bool(adaptive), check_tolerance(tolerance))
 
 
 def _result(
     weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, max_norm: Any, *results: tf.Tensor
 ) -> SpectralNormResult:
     """Apply `max_norm` to the `results`, and give the new vectors the form of the old."""
-    normalised, sigma, *vectors = results
+    normalised, sigma_of_each, sigma, *vectors = results
     if max_norm is not None:
         max_norm = checks.magnitude("max_norm", max_norm, allow_zero=False)
-        normalised = tf.where(sigma > max_norm, max_norm * normalised, weight)
+        normalised = tf.where(sigma_of_each > max_norm, max_norm * normalised, weight)
     new_u, new_v = (
         _shaped_like(old, tf.cast(tf.stop_gradient(new), old.dtype))
         for old, new in zip((u, v), vectors, strict=True)
@@ -173,6 +189,4 @@ def _vector(
 
 
 def _shaped_like(given: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
-    result = tf.reshape(flat, tf.shape(given))
-    result.set_shape(given.shape)
-    return result
+    return tf.reshape(flat, sizes(given))

@@ -27,20 +27,21 @@ class LinearMap(Protocol):
     target: Target
     sizes: tuple[int, int]
 
-    def normalise(self, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
-        """The result of the raw op on the target's present value."""
+    def normalise(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+        """The result of the raw op, with `weight` as the target's value."""
 
 
 class MatrixMap:
     """The weight as a matrix from its other axes to its output `axes`."""
 
-    def __init__(self, target: Target, axes: Sequence[int]) -> None:
-        self.target, self._axes, shape = target, axes, tuple(target.variable.shape)
+    def __init__(self, target: Target, axes: Sequence[int], groups: int) -> None:
+        self.target, self._axes, self._groups = target, axes, groups
+        shape = tuple(target.variable.shape)
         outputs = math.prod(shape[axis] for axis in axes)
-        self.sizes = (outputs, math.prod(shape) // outputs)
+        self.sizes = (outputs, groups * math.prod(shape) // outputs)
 
-    def normalise(self, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
-        return raw.spectral_norm(self.target.value(), u, v, dim=self._axes, **options)
+    def normalise(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+        return raw.spectral_norm(weight, u, v, dim=self._axes, groups=self._groups, **options)
 
 
 class ConvolutionMap:
@@ -61,12 +62,12 @@ class ConvolutionMap:
         self.sizes = (math.prod(output_shape), math.prod(self.input_shape))
         self._traced = tf.function(self._normalise, autograph=False)
 
-    def normalise(self, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
+    def normalise(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
         layer = self.target.owner
         fixed = (
             [tf.convert_to_tensor(layer.depthwise_kernel)] if isinstance(layer, SEPARABLE) else []
         )
-        arguments = (self.target.value(), u, v, *fixed)
+        arguments = (weight, u, v, *fixed)
         # Always a graph, whatever `run_functions_eagerly` says: the adjoint of an eager operator
         # needs a tape, and in a variable's initializer all tapes are paused.
         return self._traced.get_concrete_function(*arguments, **options)(*arguments, **options)
@@ -102,11 +103,17 @@ class ConvolutionMap:
 
 
 def linear_maps(
-    targets: Sequence[Target], axis: tuple[int, ...] | None, operator_norm: bool
+    targets: Sequence[Target], axis: tuple[int, ...] | None, operator_norm: bool, per_group: bool
 ) -> list[LinearMap]:
     maps: list[LinearMap] = []
     for target in targets:
         layer, rank = target.owner, len(target.variable.shape)
+        groups = target.groups() if per_group else 1
+        if groups > 1 and (operator_norm or axis is not None):
+            raise ValueError(
+                "`per_group=True` needs `operator_norm` and `axis` at their defaults. Received: "
+                f"operator_norm={operator_norm}, axis={axis} for the grouped layer `{layer.name}`"
+            )
         if operator_norm and isinstance(layer, CONVOLUTIONS):
             pointwise = any(k.owner is layer and k is not target for k in targets)
             if target.variable.name != "depthwise_kernel":
@@ -128,5 +135,5 @@ def linear_maps(
                 f"`axis` must name distinct axes of each weight. Received: axis={axis} for "
                 f"`{'/'.join(target.path)}` of shape {tuple(target.variable.shape)}"
             )
-        maps.append(MatrixMap(target, [a % rank for a in axes]))
+        maps.append(MatrixMap(target, [a % rank for a in axes], groups))
     return maps

@@ -62,6 +62,13 @@ class Target:
         second_factor = lora.factors(self.owner, self.variable)[1:]
         return [(self.variable, value), *((b, tf.zeros(b.shape, b.dtype)) for b in second_factor)]
 
+    def groups(self) -> int:
+        """Into how many runs the outputs fall that read separate inputs."""
+        if isinstance(self.owner, DEPTHWISE) or self.variable.name == "depthwise_kernel":
+            return self.variable.shape[-2]
+        is_filter = self.variable.name == "kernel" and hasattr(self.owner, "kernel_size")
+        return getattr(self.owner, "groups", 1) if is_filter else 1
+
     def output_axes(self) -> Sequence[int]:
         rule = next(x for kind, x in _OUTPUT_AXES.items() if isinstance(self.owner, kind))
         return rule(self.owner, self.variable)

@@ -45,25 +45,25 @@ def _convolve(
 # Both passes make the `Source` before they branch, so that the graph optimizer shares one copy.
 def _forward(x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, **options: Any) -> Any:
     arguments = (Source.of(x), filter, *others)
-    return _cheaper(direct.forward, winograd.forward, arguments, [x, filter], **options)
+    return _cheaper(direct.forward, winograd.forward, arguments, [filter, x], **options)
 
 
 def _backward(
     g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, **options: Any
 ) -> Any:
     arguments = (g, Source.of(x), filter, *others)
-    return _cheaper(direct.backward, winograd.backward, arguments, [g, x, filter], **options)
+    return _cheaper(direct.backward, winograd.backward, arguments, [filter, x, g], **options)
 
 
 def _cheaper(
     product: Any, tiles: Any, arguments: Any, factors: Any, window: Window, overhead: float | None
 ) -> Any:
-    """Take tiles where allowed, on a large batch with even `factors`. The splits come last."""
+    """Take tiles where allowed, on a large batch with safe `factors`. The splits come last."""
     if overhead is None:
         return product(*arguments, window=window)
     pays = winograd.saving(arguments[-1], window) > overhead
     return tf.cond(
-        tf.reduce_all([pays, *map(winograd.even, factors)]),
+        pays & winograd.safe(*factors),
         lambda: tiles(*arguments, window=window),
         lambda: product(*arguments, window=window),
     )

@@ -25,7 +25,7 @@ from tfops._ops.mixing import mix
 SIZES = (3, 4, 5)
 TILE = 4
 FEWEST_CHANNELS = 64  # with fewer, the transforms cost more than the products they save
-SPREAD = 32.0  # the most by which the norms of even steps differ
+SPREAD = 32.0  # the most by which the norms of steps of a like size differ
 BLOCK = 384  # tiles at a time
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)
 
@@ -56,14 +56,21 @@ def saving(splits: tf.Tensor, window: Window) -> tf.Tensor:
     return steps * window.size - 1.25 * tiles * (TILE + window.size - 1)
 
 
-def even(x: tf.Tensor) -> tf.Tensor:
-    """Whether the steps of `x`, or the taps of a filter, are all of a like size.
+def safe(filter: tf.Tensor, x: tf.Tensor, g: tf.Tensor | None = None) -> tf.Tensor:
+    """Whether the rounding of tiles stays unseen in the forward pass, or with `g` the backward.
 
-    A tile spreads the rounding error of its largest step over all its results. That is harmless
-    among equals, but would show beside a step of zeros, a huge value or a NaN.
+    A tile spreads the error of its largest step over all its results. That is harmless among
+    equals, but would show beside zeros, a huge value or a NaN. So the steps must be of a like size,
+    and so must the taps. In the filter's gradient each feature stands alone, and a sample of the
+    steps shows whether a large one could be hiding a spike in the others.
     """
-    lengths = norms(tf.reshape(tf.stop_gradient(x), [-1, x.shape[1:].num_elements()]))
-    return tf.reduce_all(tf.reduce_max(lengths) < SPREAD * lengths)
+    taps = tf.reshape(filter, [filter.shape[0], -1])
+    compared = [taps, x]
+    if g is not None:
+        compared += [g, *(tf.transpose(y[:: tf.shape(y)[0] // 64 + 1]) for y in (x, g))]
+    lengths = [norms(tf.stop_gradient(y)) for y in compared]
+    full = tf.reduce_mean(tf.cast(tf.equal(taps, 0), tf.float32)) < 0.001
+    return tf.reduce_all([full, *(tf.reduce_all(tf.reduce_max(n) < SPREAD * n) for n in lengths)])
 
 
 def forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, *, window: Window) -> tf.Tensor:

@@ -12,11 +12,15 @@ from tfops._core.kernel import kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
 from tfops._core.tracing import one_call
-from tfops._ops.spectral.power_iteration import Iteration, iterate, or_one
+from tfops._ops.spectral import squaring
+from tfops._ops.spectral.power_iteration import Iteration, iterate
+from tfops._ops.spectral.vectors import Linear, dot, or_one
+
+LARGE = 2**21  # the entries from which a weight is worth compiling for, whatever the iteration
 
 
 class Matrix:
-    """A rank-2 weight as the map M whose outputs are axis `dim`, in the dtype it iterates in."""
+    """A matrix, or one for each group, as the map M whose outputs are its rows (`dim` 0) or not."""
 
     def __init__(self, weight: tf.Tensor, dim: int) -> None:
         self.values = widened(weight)
@@ -30,7 +34,15 @@ class Matrix:
 
     def outer(self, u: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
         """`u v'`, laid out like the weight."""
-        return v[:, None] * u if self._transposed else u[:, None] * v
+        rows, columns = (v, u) if self._transposed else (u, v)
+        return rows[..., None] * columns[..., None, :]
+
+    def linear(self, short_axis: int | None) -> Linear:
+        """`short_axis` is 0 or 1 for a matrix that suits `squaring`."""
+        if short_axis is None:
+            return Linear(self.apply, self.adjoint)
+        gram = squaring.gram(self.values, of_columns=bool(short_axis))
+        return Linear(self.apply, self.adjoint, gram, short_axis != self._transposed)
 
 
 def sizes_of(weight: tf.Tensor, axes: list[int]) -> list[Any]:
@@ -42,56 +54,81 @@ def other_axes(weight: tf.Tensor, outputs: list[int]) -> list[int]:
 
 
 def normalise(
-    weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, outputs: list[int], how: Iteration
+    weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, outputs: list[int], groups: int, how: Iteration
 ) -> tuple[tf.Tensor, ...]:
-    """`weight / sigma`, sigma, and the new `u` and `v`, for the ascending axes `outputs`."""
+    """`weight / sigma`, sigma for each entry, sigma, and the new `u` and `v`.
+
+    The axes `outputs` are ascending. The `groups` are equal runs of the flattened outputs.
+    """
     inputs = other_axes(weight, outputs)
     # With the outputs first or last, the weight is already M or its transpose as it lies in memory.
-    dim = int(weight.shape.rank - 1 in outputs)
+    dim = int(weight.shape.rank - 1 in outputs and groups == 1)
     rows, columns = (inputs, outputs) if dim else (outputs, inputs)
     order = rows + columns
     shape = [math.prod(sizes_of(weight, axes)) for axes in (rows, columns)]
-    matrix = tf.reshape(tf.transpose(weight, order), shape)
-    matrix, *others = _normalise_matrix(matrix, u, v, dim=dim, how=how)
-    moved = tf.reshape(matrix, sizes_of(weight, order))
-    return tf.transpose(moved, [order.index(axis) for axis in range(len(order))]), *others
+    if groups > 1:
+        shape = [groups, shape[0] // groups, shape[1]]
+        u, v = (tf.reshape(x, [groups, -1]) for x in (u, v))
+    matrix = tf.reshape(_transposed(weight, order), shape)
+    height, width = matrix.shape[-2:]
+    small = how.self_correcting and squaring.suits(height, width)
+    # An iteration with loops takes long to compile, once for each shape of weight in a model.
+    pays = not how.self_correcting or (matrix.shape.num_elements() or 0) >= LARGE
+    options = {"dim": dim, "how": how, "short_axis": int(width < height) if small else None}
+    result, sigma, u, v = _normalise_matrix(matrix, u, v, pays=pays, **options)
+
+    def restored(x: tf.Tensor) -> tf.Tensor:
+        moved = tf.reshape(x, sizes_of(weight, order))
+        return _transposed(moved, [order.index(axis) for axis in range(len(order))])
+
+    if groups == 1:
+        sigma = tf.reshape(sigma, [])
+        return restored(result), sigma, sigma, u, v
+    each = restored(tf.broadcast_to(sigma[..., None], shape))
+    return restored(result), each, tf.reshape(sigma, [groups]), u, v
 
 
-@one_call(2, 1, 1)
+def _transposed(x: tf.Tensor, order: list[int]) -> tf.Tensor:
+    return x if order == sorted(order) else tf.transpose(x, order)
+
+
+@one_call(3, 2, 2)
 def _normalise_matrix(matrix: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
     return Op(_forward, _backward)(matrix, layout=(u, v), **options)
 
 
-def _forward(matrix: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, how: Iteration) -> Saving:
-    outputs = _normalise(matrix, u, v, dim=dim, how=how)
+def _forward(matrix: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, pays: bool, **options: Any) -> Any:
+    outputs = _normalise(matrix, u, v, pays_on_cpu=pays, **options)
     return Saving(outputs, outputs[2:])
 
 
-def _backward(g: tf.Tensor, g_sigma: tf.Tensor, *others: Any, dim: int, how: Iteration) -> Any:
+def _backward(g: tf.Tensor, g_sigma: tf.Tensor, *others: Any, pays: bool, **options: Any) -> Any:
     _g_u, _g_v, matrix, _old_u, _old_v, u, v = others
-    return _normalise_gradient(g, g_sigma, matrix, u, v, dim=dim)
+    return _normalise_gradient(g, g_sigma, matrix, u, v, pays_on_cpu=pays, dim=options["dim"])
 
 
-@kernel(pays_on_cpu=True)
+@kernel()
 def _normalise(
-    weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, how: Iteration
+    weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int, how: Iteration, short_axis: Any
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
     matrix, frozen = Matrix(weight, dim), Matrix(tf.stop_gradient(weight), dim)
-    u, v = iterate(frozen.apply, frozen.adjoint, u, v, how)
-    sigma = tf.reduce_sum(u * matrix.apply(v))
-    wide = matrix.values
-    # Only 0 / 0 is excused. A real weight over a zero sigma must not pass as normalised.
-    divisor = tf.where(tf.equal(sigma, 0) & tf.equal(wide, 0), tf.ones_like(sigma), sigma)
+    u, v = iterate(frozen.linear(short_axis), u, v, how)
+    sigma = dot(u, matrix.apply(v))
+    wide, divisor = matrix.values, sigma[..., None]
+    if how.self_correcting:
+        divisor = or_one(divisor)
+    else:  # only 0 / 0 is excused: a real weight over a zero sigma must not pass as normalised
+        divisor = tf.where(tf.equal(divisor, 0) & tf.equal(wide, 0), tf.ones_like(divisor), divisor)
     return tf.cast(wide / divisor, weight.dtype), sigma, u, v
 
 
-@kernel(pays_on_cpu=True)
+@kernel()
 def _normalise_gradient(
     g: tf.Tensor, g_sigma: tf.Tensor, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *, dim: int
 ) -> tf.Tensor:
     matrix = Matrix(weight, dim)
     # Sigma is worked out again so that second derivatives see how it depends on the weight.
-    sigma = or_one(tf.reduce_sum(u * matrix.apply(v)))
+    sigma = or_one(dot(u, matrix.apply(v)))
     g = tf.cast(g, sigma.dtype)
-    through_sigma = g_sigma - tf.reduce_sum(g * matrix.values) / sigma / sigma
-    return tf.cast(g / sigma + matrix.outer(through_sigma * u, v), weight.dtype)
+    through_sigma = g_sigma - squaring.inner(g, matrix.values)[..., 0] / sigma / sigma
+    return tf.cast(g / sigma[..., None] + matrix.outer(through_sigma * u, v), weight.dtype)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfops._ops.spectral.power_iteration import Iteration, iterate, or_one
+from tfops._ops.spectral.power_iteration import Iteration, iterate
+from tfops._ops.spectral.vectors import Linear, or_one
 
 Operator = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
@@ -16,7 +17,7 @@ Operator = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 def normalise(
     weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, operator: Operator, how: Iteration
 ) -> tuple[tf.Tensor, ...]:
-    """`weight / sigma`, sigma, and the new `u` and `v`. `operator` maps flat vectors."""
+    """The results of `matrix.normalise`. `operator` maps flat vectors."""
     wide = tf.cast(weight, u.dtype)
     frozen, origin = tf.stop_gradient(wide), tf.zeros_like(v)
 
@@ -32,6 +33,6 @@ def normalise(
             image = operator(frozen, point)
         return tf.stop_gradient(tape.gradient(image, point, u))
 
-    u, v = iterate(apply, adjoint, u, v, how)
+    u, v = iterate(Linear(apply, adjoint), u, v, how)
     sigma = tf.reduce_sum(u * operator(wide, v))
-    return tf.cast(wide / or_one(sigma), weight.dtype), sigma, u, v
+    return tf.cast(wide / or_one(sigma), weight.dtype), sigma, sigma, u, v

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.packing import as_rows
-from tfops._core.rows import checked_splits, slots_of, spread
+from tfops._core.rows import checked_splits, slots_of, splits_of, spread
 from tfops._ops.tree.forest import Faults, Forest
 
 Given = Callable[[tf.Tensor], tf.Tensor]  # the link in a slot, as the caller wrote it
@@ -26,8 +26,8 @@ def report_parents(forest: Forest, faults: Faults, given: Given) -> Forest:
     parent = checks.require(
         parent,
         cycle.tree < 0,
-        "`parents` must have no cycle, and -1 for each root. "
-        "Received: tree {} has a cycle at or above node {}",
+        "`parents` must have no cycle, and -1 for each root; they count only the nodes that no "
+        "mask drops. Received: tree {} has a cycle at or above node {}",
         *(cycle.tree, cycle.node),
     )
     return forest._replace(parent=parent)
@@ -63,24 +63,24 @@ def report_edges(forest: Forest, faults: Faults, given: Given) -> Forest:
 def keep_numbering(parents: Any, mask: Any) -> Any:
     """Return `parents` once the mask, laid out like them, is known to drop nothing but padding.
 
-    That may stand before or after padded nodes. Ragged nodes have none, but dropping their last
-    ones changes no index.
+    That may stand before or after padded nodes. Ragged nodes have none.
     """
     rows = as_rows(mask)
     kept = tf.cast(rows.values, tf.bool)
     splits = checked_splits("mask", kept, rows.row_splits)
     slots = slots_of(splits, tf.size(kept))
-    resumes = kept & ~tf.concat([[True], kept], 0)[:-1] & (slots.step > 0)
-    if not isinstance(mask, tf.RaggedTensor):
-        before = tf.cumsum(tf.cast(kept, tf.int32), exclusive=True)
-        resumes &= before > tf.gather(before, slots.begin)
-    first = first_of(resumes)
+    lost = ~kept
+    if not isinstance(mask, tf.RaggedTensor):  # only with kept nodes on both sides
+        before = splits_of(tf.cast(kept, tf.int32))
+        ends = [tf.gather(before, x) for x in (slots.begin, slots.begin + slots.length)]
+        lost &= (ends[0] < before[1:]) & (before[1:] < ends[1])
+    first = first_of(lost)
     values = checks.require(
         getattr(parents, "values", parents),
         tf.equal(first, slots.size),
-        "`mask` must drop only padding, since dropping a node would change what `parents` refer "
-        "to. With `Embedding(mask_zero=True)`, give no node the id 0. "
-        "Received: tree {} has a masked node before node {}",
+        "`mask` must drop only padding, since dropping a node would change the tree. "
+        "With `Embedding(mask_zero=True)`, give no node the id 0. "
+        "Received: tree {} has its node {} masked",
         spread(slots.row, first),
         spread(slots.step, first),
     )

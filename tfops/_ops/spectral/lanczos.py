@@ -1,0 +1,48 @@
+"""The leading left singular vector of a large map, by Lanczos's method on `A = M M'`, restarted.
+
+Each round builds an orthonormal basis of `u, Au, A²u...`, and takes the best vector in its span.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfops._ops.spectral import squaring
+from tfops._ops.spectral.vectors import Linear, dot, largest, loop, probe, unit
+
+STEPS = 12
+MOST_ROUNDS = 64
+
+
+def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
+    """Go on until the residual puts sigma within `tolerance`, as far as the dtype can tell."""
+    noise = 100 * float(np.finfo(u.dtype.as_numpy_dtype).eps)
+    # With a share of every direction, so that none can hide behind the old `u`.
+    fresh = unit(probe(u), u)
+    u = unit(u + fresh, fresh)
+    scale = largest(linear.adjoint(u))
+
+    def extend(i: tf.Tensor, q: tf.Tensor, basis: tf.Tensor, images: tf.Tensor) -> Any:
+        image = linear.apply(linear.adjoint(q) / scale) / scale
+        here = tf.cast(tf.equal(tf.range(STEPS)[:, None], i), q.dtype)
+        basis, images = basis + here * q[..., None, :], images + here * image[..., None, :]
+        rest = image
+        for _ in range(2):  # once leaves too much rounding
+            rest -= tf.linalg.matvec(basis, tf.linalg.matvec(basis, rest), transpose_a=True)
+        size = dot(rest, rest)  # noise, once the basis spans all that `u` can reach
+        real = size > noise**2 * dot(image, image)
+        return i + 1, tf.where(real, rest * tf.math.rsqrt(size), tf.zeros_like(q)), basis, images
+
+    def restart(u: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        empty = tf.zeros_like(u)[..., None, :] + tf.zeros([STEPS, 1], u.dtype)
+        *_, basis, images = loop(lambda *_: True, extend, (tf.constant(0), u, empty, empty), STEPS)
+        within = tf.matmul(basis, images, transpose_b=True)
+        best = squaring.leading(squaring.sharpened(within, squaring.rounds_for(tolerance / 10)))
+        best = unit(best, best)
+        u, image = (tf.linalg.matvec(x, best, transpose_a=True) for x in (basis, images))
+        # Some singular value is within half the residual. The margin is for a larger one nearby.
+        residual = image / dot(u, image) - u
+        return u, tf.reduce_any(dot(residual, residual) > max(tolerance / 4, noise) ** 2)
+
+    return loop(lambda u, far: far, restart, (u, tf.constant(True)), MOST_ROUNDS)[0]
