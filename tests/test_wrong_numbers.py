@@ -126,6 +126,29 @@ class TestTiles:
                     given[spoiled][np.arange(total) != step] = 0
                 self.compare(given["x"], filter, given["g"], start)
 
+    @pytest.mark.parametrize("spiked", [False, True])
+    @pytest.mark.slow
+    def test_in_a_training_step_with_several_sizes(self, spiked):
+        layers, values = [SequenceConv(64, n) for n in (3, 4, 5)], normal(20_000, 64)
+        values[7, 7] *= 1e9 if spiked else 1
+        x = tf.RaggedTensor.from_row_lengths(values, [9, 0, 19_991])
+        g = normal(20_000, 64, seed=1)
+        for layer in layers:
+            layer.build(x.shape)
+
+        def step(layer, x):
+            return gradients(lambda: layer(x, training=True), [x.values, layer.kernel], g)
+
+        traced = tf.function(lambda x: [step(layer, x) for layer in layers])(x)
+        for layer, results in zip(layers, traced, strict=True):
+            exact = SequenceConv(64, layer.kernel_size, dtype="float64")
+            exact.build(x.shape)
+            exact.set_weights(layer.get_weights())
+            g = g.astype("float64")
+            for found, wanted in zip(results, step(exact, tf.cast(x, "float64")), strict=True):
+                scale = np.abs(wanted).max(-1, keepdims=True)
+                assert_close(found / scale.astype("float32"), wanted / scale, 1e-4)
+
     def test_even_values_do_get_tiles(self):
         x, filter = rows([20_000], 64), normal(3 * 64, 64)
         with always_tiles():

@@ -100,6 +100,20 @@ def test_compiled_agrees_with_plain(name, lengths):
 
 
 @each_layer
+@pytest.mark.slow
+def test_a_traced_training_step_agrees_with_eager_calls(name):
+    """Such a step shares its traces among layers, so their shapes are unknown."""
+    layer = built(name)
+    spec = tf.RaggedTensorSpec([None, None, *RAGGED[name].x.shape[2:]], ragged_rank=1)
+    traced = tf.function(lambda x: run(layer, name, x, x.row_lengths(), training=True), [spec])
+    for lengths in ([3, 0, 600], [], [0]):
+        x = batch(name, lengths)
+        expected = run(layer, name, x, x.row_lengths())  # first, since training moves any state
+        for pair in zip(traced(x), expected, strict=True):
+            assert_close(*pair, 1e-4)
+
+
+@each_layer
 @pytest.mark.parametrize(
     ("policy", "tolerance"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.05)]
 )

@@ -18,6 +18,7 @@ class Mode(NamedTuple):
     gpu: bool  # whether one is visible
     portable: bool  # whether to do without loops and sparse matrices, which converters can't follow
     exported: bool  # whether the graph may run anywhere later, quantised too
+    transient: bool  # whether the graph is a step of Keras's, which no converter will see
     inside_xla: bool  # whether the caller compiles the whole graph
 
     def compiles(self, pays_on_cpu: bool) -> bool:
@@ -77,9 +78,9 @@ def without_xla() -> contextlib.AbstractContextManager[None]:
 def for_layer(training: Any, may_be_saved: bool = True) -> contextlib.AbstractContextManager[None]:
     """Outside training, "auto" is plain: no request waits for XLA, and no export holds it."""
     if training is True:
-        return using()
+        return using(transient=True)
     xla = _OVERRIDES.get().get("xla", _xla)
-    return using(xla=xla is True, **({"portable": True} if may_be_saved else {}))
+    return using(xla=xla is True, **{"portable" if may_be_saved else "transient": True})
 
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
@@ -103,7 +104,7 @@ def current() -> Mode:
         # A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA.
         has_xla = tf.test.is_built_with_xla() and (not gpu or tf.test.is_built_with_gpu_support())
         xla = False if _xla == "auto" and not has_xla else _xla
-        found = {"xla": xla, "gpu": gpu, "portable": False, "exported": False}
+        found = {"xla": xla, "gpu": gpu, "portable": False, "exported": False, "transient": False}
         fields = {**found, "inside_xla": _inside_xla(), **fields}
     return Mode(**fields)
 

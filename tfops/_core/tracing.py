@@ -76,7 +76,7 @@ def traced_once(body: Callable[P, R], open_axes: int) -> Callable[P, R]:
 
     @functools.lru_cache(maxsize=256)
     def graph(specs: Any, options: Any, now: mode.Mode) -> Any:
-        apart = {} if now.portable else {"_noinline": True}  # converters must inline it
+        apart = {"_noinline": True} if _stays_apart(now) else {}
         with mode.using(**now._asdict()), tf.init_scope():
             function = traced(body, specs, options, experimental_attributes=apart)
             return function.get_concrete_function()
@@ -92,12 +92,19 @@ def traced_once(body: Callable[P, R], open_axes: int) -> Callable[P, R]:
     return run
 
 
-def seldom_run(body: Callable[P, R]) -> Callable[P, R]:
-    """`traced_once` for a large branch that many models never take. Converters get known sizes."""
+def _stays_apart(now: mode.Mode) -> bool:
+    """Converters must inline every call, and on a GPU a call could move its indices."""
+    return now.transient and not (now.portable or now.gpu)
+
+
+def shared(body: Callable[P, R]) -> Callable[P, R]:
+    """`traced_once` in the steps that Keras traces, where each op delays the first batch."""
     once = traced_once(body, open_axes=1)
 
     @functools.wraps(body)
     def run(*tensors: P.args, **options: P.kwargs) -> R:
-        return (body if mode.current().portable else once)(*tensors, **options)
+        if tf.executing_eagerly() or not _stays_apart(mode.current()):
+            return body(*tensors, **options)
+        return once(*tensors, **options)
 
     return run

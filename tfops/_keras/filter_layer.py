@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfops._core.mode import for_layer
 from tfops._keras.base import StepLayer
 from tfops._ops.bias import add_bias
 
@@ -56,10 +57,11 @@ class FilterLayer(StepLayer):
                 constraint=self.bias_constraint,
             )
 
-    def _activate(self, outputs: tf.RaggedTensor) -> tf.RaggedTensor:
+    def _activate(self, outputs: tf.RaggedTensor, training: Any) -> tf.RaggedTensor:
         values = outputs.flat_values
         if self.bias is not None:
-            values = add_bias(values, tf.convert_to_tensor(self.bias))
+            with for_layer(training):
+                values = add_bias(values, tf.convert_to_tensor(self.bias))
         outputs = outputs.with_flat_values(self.activation(values))
         self._penalise(outputs)
         return outputs

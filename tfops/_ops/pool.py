@@ -17,7 +17,7 @@ from tfops._core.rows import (
     with_innermost,
 )
 from tfops._core.sums import row_sums
-from tfops._core.tracing import one_call
+from tfops._core.tracing import one_call, shared
 
 POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
 
@@ -49,6 +49,7 @@ def _own_or_last(splits: tf.Tensor) -> tf.Tensor:
     return tf.where(lengths_of(splits) > 0, tf.range(rows), rows)
 
 
+@shared
 def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: float) -> Saving:
     pooled, saved = _reduce(x, splits, pool_type)
     # Not a `where`: ONNX makes that a product, which keeps the NaN of an empty row's maximum.
@@ -74,6 +75,7 @@ def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     return Saving(tf.cast(peaks, x.dtype), [hits, ties])
 
 
+@shared
 def _backward(
     g: tf.Tensor,
     x: tf.Tensor,

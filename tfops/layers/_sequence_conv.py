@@ -130,7 +130,7 @@ class SequenceConv(FilterLayer):
                 dilation=self.dilation_rate,
                 padding=self.padding if self.context_start is None else None,
             )
-        outputs = self._activate(outputs)
+        outputs = self._activate(outputs, training)
         if self._window.keeps_lengths:
             return steps.restore(outputs.flat_values)
         if not steps.padded:

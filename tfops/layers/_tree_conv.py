@@ -122,7 +122,7 @@ class TreeConv(FilterLayer):
                 validate=self.validate,
                 edge_set=edge_set,
             )
-        return steps.restore(self._activate(outputs).flat_values)
+        return steps.restore(self._activate(outputs, training).flat_values)
 
     def _node_mask(self, inputs: Sequence[Any], mask: Any) -> Any:
         nodes, links = inputs

@@ -63,7 +63,7 @@ def _cheaper(
         return product(*arguments, window=window)
     pays = winograd.saving(arguments[-1], window) > overhead
     return tf.cond(
-        pays & winograd.safe(*factors),
+        tf.cond(pays, lambda: winograd.safe(*factors), lambda: tf.constant(False)),
         lambda: tiles(*arguments, window=window),
         lambda: product(*arguments, window=window),
     )

@@ -18,7 +18,7 @@ from tfops._core.kernel import Gather, Place, Source, kernel
 from tfops._core.precision import exact_float32
 from tfops._core.rows import lengths_of, slots_of, splits_of, spread
 from tfops._core.sums import norms
-from tfops._core.tracing import seldom_run
+from tfops._core.tracing import shared
 from tfops._ops.conv.window import Reads, Window
 from tfops._ops.mixing import mix
 
@@ -56,6 +56,7 @@ def saving(splits: tf.Tensor, window: Window) -> tf.Tensor:
     return steps * window.size - 1.25 * tiles * (TILE + window.size - 1)
 
 
+@shared
 def safe(filter: tf.Tensor, x: tf.Tensor, g: tf.Tensor | None = None) -> tf.Tensor:
     """Whether the rounding of tiles stays unseen in the forward pass, or with `g` the backward.
 
@@ -64,7 +65,7 @@ def safe(filter: tf.Tensor, x: tf.Tensor, g: tf.Tensor | None = None) -> tf.Tens
     and so must the taps. In the filter's gradient each feature stands alone, and a sample of the
     steps shows whether a large one could be hiding a spike in the others.
     """
-    taps = tf.reshape(filter, [filter.shape[0], -1])
+    taps = tf.reshape(filter, [sizes(filter)[0], -1])
     compared = [taps, x]
     if g is not None:
         compared += [g, *(tf.transpose(y[:: tf.shape(y)[0] // 64 + 1]) for y in (x, g))]
@@ -84,7 +85,7 @@ def backward(
 
 
 # These take the window as tensors, so that one trace serves every size.
-@seldom_run
+@shared
 def _forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
     filter, reads = mix(_matrix("G", sizes(filter)[0]), filter), _reads(splits)
     tiles = _tiles(x, reads, start, sizes(filter)[0])
@@ -92,7 +93,7 @@ def _forward(x: Source, filter: tf.Tensor, splits: tf.Tensor, start: tf.Tensor) 
     return _tiled_conv.map([tiles], filter, place=place, block=BLOCK)[0]
 
 
-@seldom_run
+@shared
 def _backward(
     g: tf.Tensor, x: Source, filter: tf.Tensor, splits: tf.Tensor, start: tf.Tensor
 ) -> list[tf.Tensor]:
