@@ -155,3 +155,13 @@ def test_a_graph_of_raw_ops_converts_with_its_tiles(target):
         }
         [found] = session.run(None, inputs) if target == "onnx" else runner(**inputs).values()
         assert_close(found, run(**inputs))
+
+
+def test_a_model_that_always_trains_converts_to_litert(tmp_path):
+    x, inner = keras.Input((3, 4)), [SequenceConv(2, 2), SequencePool(), SpectralNorm(L.Dense(3))]
+    model = keras.Model(x, keras.Sequential(inner, trainable=False)(x, training=True))
+    model.trainable = False
+    model.export(tmp_path, verbose=False)
+    runner, batch = to_litert(tmp_path).get_signature_runner(), normal(2, 3, 4)
+    [found] = runner(**dict.fromkeys(runner.get_input_details(), batch)).values()
+    assert_close(found, model(batch))

@@ -128,6 +128,7 @@ class TestTiles:
 
     @pytest.mark.parametrize("spiked", [False, True])
     @pytest.mark.slow
+    @pytest.mark.usefixtures("keras_step")
     def test_in_a_training_step_with_several_sizes(self, spiked):
         layers, values = [SequenceConv(64, n) for n in (3, 4, 5)], normal(20_000, 64)
         values[7, 7] *= 1e9 if spiked else 1

@@ -238,7 +238,7 @@ def test_the_call_in_progress_can_be_read():
             seen.append(callers.cloning_ragged_model())
 
         def call(self, x):
-            seen.append((callers.predicting(), callers.fit_has_class_weight()))
+            seen.append((callers.in_keras_step(), callers.fit_has_class_weight()))
             return x
 
         def compute_output_shape(self, shape):
@@ -251,10 +251,12 @@ def test_the_call_in_progress_can_be_read():
     model = keras.Sequential([keras.Input((1,)), L.Dense(1), Spy()])
     model.compile("sgd", "mse")
     x = np.ones((1, 1))
+    callback = keras.callbacks.LambdaCallback(on_train_end=lambda logs: model(x))
     for run, expected in [
         (lambda: model(x), (False, False)),
         (lambda: model.predict(x, verbose=0), (True, False)),
-        (lambda: model.fit(x, x, class_weight={1: 2}, verbose=0), (False, True)),
+        (lambda: model.fit(x, x, class_weight={1: 2}, verbose=0), (True, True)),
+        (lambda: model.fit(x, x, callbacks=[callback], verbose=0), (False, False)),
     ]:
         run()
         assert seen[-1] == expected

@@ -101,6 +101,7 @@ def test_compiled_agrees_with_plain(name, lengths):
 
 @each_layer
 @pytest.mark.slow
+@pytest.mark.usefixtures("keras_step")
 def test_a_traced_training_step_agrees_with_eager_calls(name):
     """Such a step shares its traces among layers, so their shapes are unknown."""
     layer = built(name)

@@ -75,12 +75,12 @@ def without_xla() -> contextlib.AbstractContextManager[None]:
     return using(xla=False, portable=True)
 
 
-def for_layer(training: Any, may_be_saved: bool = True) -> contextlib.AbstractContextManager[None]:
+def for_layer(training: Any, transient: bool) -> contextlib.AbstractContextManager[None]:
     """Outside training, "auto" is plain: no request waits for XLA, and no export holds it."""
     if training is True:
-        return using(transient=True)
+        return using(transient=transient)
     xla = _OVERRIDES.get().get("xla", _xla)
-    return using(xla=xla is True, **{"portable" if may_be_saved else "transient": True})
+    return using(xla=xla is True, **{"transient" if transient else "portable": True})
 
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:

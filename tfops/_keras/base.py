@@ -1,13 +1,15 @@
 """What every layer and loss shares, and the base of the layers over steps."""
 
+import contextlib
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfops._core import mode
 from tfops._core.precision import accumulator
 from tfops._keras.quirks.activity import OwnActivityLoss
-from tfops._keras.quirks.callers import cloning_ragged_model
+from tfops._keras.quirks.callers import cloning_ragged_model, in_keras_step
 from tfops._keras.quirks.compiling import keep_uncompiled
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._keras.steps import Steps
@@ -22,6 +24,11 @@ def check_backend(owner: object) -> None:
             "KERAS_BACKEND=tensorflow before importing Keras. "
             f"Received: the backend {keras.backend.backend()!r}"
         )
+
+
+def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
+    """The mode in which a layer calls its raw op."""
+    return mode.for_layer(training, transient=in_keras_step())
 
 
 class PenalisingLayer(OwnActivityLoss):

@@ -5,8 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core.mode import for_layer
-from tfops._keras.base import StepLayer
+from tfops._keras.base import StepLayer, for_layer
 from tfops._ops.bias import add_bias
 
 

@@ -6,8 +6,7 @@ import keras
 
 from tfops import raw
 from tfops._core import checks
-from tfops._core.mode import for_layer
-from tfops._keras.base import StepLayer, register
+from tfops._keras.base import StepLayer, for_layer, register
 from tfops._keras.shapes import Shape, is_ragged, last_open_axis, split_shape
 from tfops._keras.steps import Steps
 from tfops._ops.pool import POOL_TYPES

@@ -6,8 +6,7 @@ import keras
 
 from tfops import raw
 from tfops._core import checks
-from tfops._core.mode import for_layer
-from tfops._keras.base import PenalisingLayer, check_backend, register
+from tfops._keras.base import PenalisingLayer, check_backend, for_layer, register
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._ops.shuffle import DATA_FORMATS, channel_axis
 

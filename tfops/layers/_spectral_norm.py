@@ -9,16 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.mode import for_layer
 from tfops._core.precision import accumulator
-from tfops._keras.base import PenalisingLayer, StepLayer, check_backend, register
+from tfops._keras.base import PenalisingLayer, StepLayer, check_backend, for_layer, register
 from tfops._keras.quirks.building import (
     built_shape,
     finish_building,
     fully_built,
     weights_have_values,
 )
-from tfops._keras.quirks.callers import predicting
 from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
 from tfops._keras.quirks.masks import mask_of
 from tfops._keras.quirks.opting_out import never_quantise, never_rematerialise
@@ -204,7 +202,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
     def _run(
         self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor, training: bool = False
     ) -> Any:
-        with for_layer(training, may_be_saved=not predicting()):
+        with for_layer(training):
             return linear_map.normalise(
                 *(linear_map.target.value(), u, v),
                 power_iters=self.power_iterations,

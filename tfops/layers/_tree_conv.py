@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
-from tfops._core.mode import for_layer
 from tfops._core.packing import as_rows
-from tfops._keras.base import register
+from tfops._keras.base import for_layer, register
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.quirks.masks import comes_later, first_mask
 from tfops._keras.shapes import Shape

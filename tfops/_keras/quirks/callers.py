@@ -10,8 +10,10 @@ def _arguments_of(*functions: str) -> dict[str, Any]:
     """Those of the innermost of Keras's `functions` that is running in this thread."""
     frame = inspect.currentframe()
     while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "keras" and frame.f_code.co_name in functions:
+        module = frame.f_globals.get("__name__", "").split(".")
+        if module[0] == "keras" and "callbacks" in module:
+            break  # what a callback does is its own affair
+        if module[0] == "keras" and frame.f_code.co_name in functions:
             return dict(frame.f_locals)
         frame = frame.f_back
     return {}
@@ -28,6 +30,7 @@ def cloning_ragged_model() -> bool:
     return any(getattr(x, "ragged", False) for x in keras.tree.flatten(inputs))
 
 
-def predicting() -> bool:
-    """Whether Keras is tracing a step of its own for inference, which nobody will export."""
-    return bool(_arguments_of("predict", "predict_on_batch", "evaluate", "test_on_batch"))
+def in_keras_step() -> bool:
+    """Whether Keras is running or tracing a step of its own, which nobody will export."""
+    loops = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+    return bool(_arguments_of(*loops))
