@@ -151,7 +151,7 @@ SAMPLES = [
     _spectral("middle", (2, 3, 2), 1, power_iters=0),
     _spectral("last", (2, 2, 3), -1, power_iters=0),
     _spectral("axes", (2, 3, 2), (0, 2), power_iters=0, max_norm=0.5),
-    _spectral("tolerance", (3, 2, 2), 0, tolerance=1e-13),
+    _spectral("tolerance", (3, 2, 2), 0, tolerance=1e-13, eps=0.0),
     _operator(),
     Call("shuffle_channel", "first", {"x": normal(2, 6, 2)}, {"group": 2}),
     Call(
