@@ -44,6 +44,7 @@ def test_paddle_sequence_pool(case):
 
 
 @recorded("tree_conv", every=2)
+@pytest.mark.slow
 def test_paddle_tree_conv(case):
     units, filters = case["filter"].shape[2:]
     layer = layers.TreeConv(units, filters, max_depth=case["max_depth"], activation="tanh")

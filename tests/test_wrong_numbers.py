@@ -52,6 +52,7 @@ class TestLongSums:
         assert_close(d_x[0] * len(values), [1])
 
     @pytest.mark.parametrize("portable", [False, True])
+    @pytest.mark.slow
     def test_a_star_whose_points_have_children(self, portable):
         half = MILLION // 2
         parents = one_row(np.concatenate([[-1], np.zeros(half, int), np.arange(1, half + 1)]))
@@ -206,6 +207,7 @@ class TestUnreadValues:
 class TestNoSteps:
     @pytest.mark.parametrize("way", ["eager", "graph", "stateless"])
     @pytest.mark.parametrize("form", ["masked", "ragged"])
+    @pytest.mark.slow
     def test_a_wrapped_layers_state_gradients_and_losses(self, form, way):
         inner = [L.Dense(2, activity_regularizer="l2"), L.BatchNormalization()]
         layer = PerStep(keras.Sequential(inner))
@@ -275,6 +277,7 @@ class TestMasksOnTrees:
 
 class TestSizes:
     @pytest.mark.parametrize("shape", [(2**26, 0), (0, 2**28 + 1)], ids=str)
+    @pytest.mark.slow
     def test_a_served_masked_model(self, shape, tmp_path):
         layers = [L.Embedding(2, 1, mask_zero=True), SequenceConv(1, 3, strides=2), SequencePool()]
         model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])

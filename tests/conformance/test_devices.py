@@ -80,6 +80,7 @@ def test_ops_stay_on_the_gpu(call, dtype):
 @needs_registry
 @pytest.mark.parametrize("sample", layers.SAMPLES, ids=str)
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.slow
 def test_layers_stay_on_the_gpu(sample):
     model = sample.model()
 

@@ -43,10 +43,11 @@ def inputs_of(name, x, row_lengths):
 def run(layer, name, x, row_lengths, mask=None, training=False):
     """The output, and the gradients of the flat or padded input and of the weights."""
     values, inputs = flat(x), inputs_of(name, x, row_lengths)
-    masks = {} if mask is None else {"mask": [mask, None] if isinstance(inputs, list) else mask}
+    if mask is not None:
+        x._keras_mask = mask
     with tf.GradientTape() as tape:
         tape.watch(values)
-        y = real_steps(layer(inputs, training=training, **masks))
+        y = real_steps(layer(inputs, training=training))
         loss = tf.reduce_sum(tf.sin(tf.cast(flat(y), "float32") + 1))
     found = tape.gradient(loss, [values, *layer.trainable_variables], unconnected_gradients="zero")
     return [y, *map(tf.convert_to_tensor, found)]

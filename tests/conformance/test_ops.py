@@ -177,6 +177,7 @@ def test_dtypes(call, dtype, tolerance):
     [np.array, tf.Variable, lambda x: keras.Variable(x, dtype=x.dtype)],
     ids=["numpy", "tf", "keras"],
 )
+@pytest.mark.slow
 def test_arrays_and_variables(call, convert):
     leaves = call.leaves()
     given = [convert(x.numpy()) if x.dtype.is_floating else x.numpy() for x in leaves]
@@ -190,6 +191,7 @@ def test_arrays_and_variables(call, convert):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_indexed_slices_from_upstream(call):
     leaves = call.leaves()
 

@@ -27,6 +27,7 @@ def folder(request):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("suffix", ["keras", "weights.h5", "pickle"])
+@pytest.mark.slow
 def test_model(folder, name, suffix):
     (make, inputs), path = MODELS[name], folder / f"{name}.{suffix}"
     expected = json.loads((folder / f"{name}.json").read_text())

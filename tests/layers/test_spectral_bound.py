@@ -34,6 +34,7 @@ def with_spectrum(values, rows, columns):
     ],
     ids=["diagonal", "close", "wide", "tall", "large diagonal", "large"],
 )
+@pytest.mark.slow
 def test_no_replaced_weight_hides_behind_the_vectors(old, new, options):
     inner = L.Dense(old.shape[1], use_bias=False)
     inner.build((None, len(old)))
@@ -99,6 +100,7 @@ def test_a_checkpoint_of_the_first_release_loads():
 
 @pytest.mark.parametrize("graph", [False, True])
 @pytest.mark.parametrize("make", [lambda: L.Dense(3), lambda: L.MultiHeadAttention(1, 2)])
+@pytest.mark.slow
 def test_remat_changes_no_gradient(make, graph):
     def step(scope):
         keras.utils.set_random_seed(0)
@@ -121,6 +123,7 @@ def test_remat_changes_no_gradient(make, graph):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Keras lists the layers that it skipped
+@pytest.mark.slow
 def test_quantising_a_model_skips_the_normalised_layers(tmp_path):
     model = keras.Sequential([keras.Input((8,)), SpectralNorm(L.Dense(8)), L.Dense(2)])
     x = normal(3, 8)
@@ -141,6 +144,7 @@ def test_quantising_a_model_skips_the_normalised_layers(tmp_path):
 @pytest.mark.parametrize("tolerance", [1e-2, 1e-4])
 @pytest.mark.parametrize("shape", [(128, 128), (3, 500), (400, 200)], ids=str)
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+@pytest.mark.slow
 def test_tolerance_on_crowded_spectra_from_the_second_vector(shape, tolerance, scale):
     values = np.linspace(1, 0.9, min(shape)) ** 0.5
     values[1:] *= 1 - 3 * tolerance
@@ -191,6 +195,7 @@ GROUPED = {
 @pytest.mark.parametrize("policy", ["float64"], indirect=True)
 @pytest.mark.parametrize("options", [{}, {"tolerance": 1e-12}, {"max_norm": 0.7}], ids=str)
 @pytest.mark.parametrize("kind", GROUPED)
+@pytest.mark.slow
 def test_per_group(kind, options, policy):
     (make, groups), x = GROUPED[kind], normal(2, 3, 4, dtype="float64")
     layer, plain = SpectralNorm(make(), per_group=True, **options), make()
@@ -227,6 +232,7 @@ def test_measuring_sees_a_lag_and_changes_nothing():
         measure_spectral_norms(SpectralNorm(L.Dense(2)))
 
 
+@pytest.mark.slow
 def test_exclude():
     inner = keras.Sequential([keras.Input((2, 4)), L.Dense(4)], name="inner")
     layers = [L.Embedding(3, 4), L.Dense(4, name="kept"), inner, L.Dense(2, name="last")]

@@ -62,7 +62,8 @@ class PerStep(Wrapper, StepLayer):
         padded.set_shape([None, *x.shape[1:]])
         with OnlyIf(count > 0) as scope:
             y = self._one(self.layer(padded))  # Keras passes `training` down
-        self.add_loss(scope.losses)
+        for loss in scope.losses:
+            self.add_loss(loss)
         return first_rows(y, count)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -254,11 +254,15 @@ class SpectralNorm(Normalising, PenalisingLayer):
         self._check_input_size(next(iter(given.values())))
         with Substitution(self._assignments(bool(given.get("training")))) as scope:
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
-        self.add_loss(scope.losses)
+        for loss in scope.losses:
+            self.add_loss(loss)
         reset_dropout(self.layer)
         if self.activity_regularizer is not None and tf.is_tensor(outputs):
             # As the wrapped layer would: only ours leave out the masked steps.
-            mask = mask_of(outputs) if isinstance(self.layer, StepLayer) else None
+            ours = isinstance(self.layer, StepLayer)
+            mask = mask_of(outputs) if ours else None
+            if ours and mask is None:  # Keras 3.9 doesn't pass on a mask given by keyword
+                mask = self.compute_mask(next(iter(given.values())), given.get("mask"))
             self._penalise_steps(outputs, mask)
         return outputs
 
