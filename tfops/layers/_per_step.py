@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfops._core.indexing import first_rows
 from tfops._keras.base import StepLayer, register
 from tfops._keras.quirks.building import build_by_call
+from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.steps import Steps
@@ -37,6 +38,7 @@ class PerStep(Wrapper, StepLayer):
         # The wrapped layer casts its own inputs, under its own policy.
         super().__init__(**{"autocast": False, **kwargs})
         self.layer = check_layer(layer)
+        self._takes_training = takes_training(layer)
         if getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking):
             raise ValueError(
                 "`layer` must not make a mask, which would be lost; call it directly instead. "
@@ -50,18 +52,22 @@ class PerStep(Wrapper, StepLayer):
         steps = Steps(inputs, mask)
         values = steps.rows.flat_values
         counts = values.dtype.is_floating or self.layer.weights  # a lookup has no statistics
-        values = self._guarded(values) if counts else self._one(self.layer(values))
+        # Keras passes `training` down by itself, but not in version 3.9's `stateless_call`.
+        passed = {"training": training} if training is not None and self._takes_training else {}
+        values = (
+            self._guarded(values, passed) if counts else self._one(self.layer(values, **passed))
+        )
         self._penalise(steps.rows.with_flat_values(values))
         return steps.restore(values)
 
-    def _guarded(self, x: tf.Tensor) -> tf.Tensor:
+    def _guarded(self, x: tf.Tensor, passed: dict[str, Any]) -> tf.Tensor:
         """Statistics over no steps are NaN, so show the layer a stand-in, which leaves no trace."""
         count, rank = tf.shape(x)[0], x.shape.rank
         filler = {"constant_values": 1} if x.dtype.is_floating else {}
         padded = tf.pad(x, [[0, tf.maximum(1 - count, 0)]] + [[0, 0]] * (rank - 1), **filler)
         padded.set_shape([None, *x.shape[1:]])
         with OnlyIf(count > 0) as scope:
-            y = self._one(self.layer(padded))  # Keras passes `training` down
+            y = self._one(self.layer(padded, **passed))
         for loss in scope.losses:
             self.add_loss(loss)
         return first_rows(y, count)
