@@ -17,7 +17,8 @@ import with_tensorflow
 import workloads
 from timing import header, row, seconds
 
-NAMES = [*workloads.SEQUENCES, *workloads.TREES, *workloads.KERNELS, *workloads.IMAGES]
+NEW = [*workloads.GROUPED, *workloads.WINDOWS]  # which Paddle and 0.1.0 lack
+NAMES = [*workloads.SEQUENCES, *NEW, *workloads.TREES, *workloads.KERNELS, *workloads.IMAGES]
 PEERS = {
     "0.1.0": "#009e73",
     "Paddle": "#0072b2",
@@ -57,10 +58,11 @@ class Paddle:
 
 def check_equal(peer: str, results: Any, expected: Any, arrays: dict[str, np.ndarray]) -> None:
     """Within 1e-5 of the largest value, on the real steps."""
-    for found, wanted in zip(results, expected, strict=False):
+    splits = [arrays.get("output_splits", arrays.get("splits")), arrays.get("splits"), None]
+    for found, wanted, rows in zip(results, expected, splits, strict=False):
         found, wanted = np.asarray(found), np.asarray(wanted)
         if found.ndim > wanted.ndim:
-            found = found[workloads.step_mask(arrays["splits"])].reshape(wanted.shape)
+            found = found[workloads.step_mask(rows)].reshape(wanted.shape)
         tolerance = 1e-5 * np.abs(wanted).max()
         np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance, err_msg=peer)
 
@@ -72,6 +74,8 @@ def measure(name: str, paddle: list[Paddle], rounds: int) -> dict[str, float]:
         "0.1.0": with_tensorflow.released,
         "usual TensorFlow": with_tensorflow.usual,
     }
+    if name in NEW:
+        del contenders["0.1.0"]
     if importlib.util.find_spec("torch"):
         contenders["PyTorch"] = importlib.import_module("with_torch").pytorch
     contenders["floor"] = with_tensorflow.floor
@@ -141,7 +145,7 @@ def main() -> None:
     results = {}
     for name in arguments.names:
         # Neither one thread nor all is always the faster, so the faster counts.
-        runs_paddle = arguments.paddle and not name.endswith("_last")  # it has no channels last
+        runs_paddle = arguments.paddle and name not in NEW and not name.endswith("_last")
         paddle = [Paddle(arguments.paddle, n) for n in {1, os.cpu_count()} if runs_paddle]
         results[name] = measure(name, paddle, arguments.rounds)
         for worker in paddle:

@@ -7,11 +7,12 @@ function that runs forward and backward on it. That gives the output, then the g
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import release
 import tensorflow as tf
 import workloads
-from workloads import IMAGES, KERNELS, SEQUENCES, TREES
+from workloads import GROUPED, IMAGES, KERNELS, SEQUENCES, TREES, WINDOWS
 
 import tfops
 
@@ -56,7 +57,9 @@ def pick(*keys: str) -> Callable[[Arrays], list[Any]]:
 
 
 def pick_padded(arrays: Arrays) -> list[Any]:
-    return [*(workloads.padded(arrays[key], arrays["splits"]) for key in "gx"), arrays["w"]]
+    g = workloads.padded(arrays["g"], arrays.get("output_splits", arrays["splits"]))
+    weights = [arrays["w"]] if "w" in arrays else []
+    return [g, workloads.padded(arrays["x"], arrays["splits"]), *weights]
 
 
 def released(name: str) -> Prepare:
@@ -72,6 +75,7 @@ def ours(name: str, package: Any = tfops) -> Prepare:
     def sequence(x: tf.Tensor, w: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
         size, w = w.shape[0], tf.reshape(w, [-1, w.shape[-1]])
         options = {"context_length": size, "context_start": -(size // 2)}
+        options |= {"groups": GROUPED[name]} if name in GROUPED else {}
         return raw.sequence_conv(rows(x, splits), w, **options).values
 
     def tree(x: tf.Tensor, w: tf.Tensor, parents: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
@@ -88,9 +92,15 @@ def ours(name: str, package: Any = tfops) -> Prepare:
     def pool(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
         return raw.sequence_pool(rows(x, splits), "max")
 
+    def windows(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        kind, size, stride = WINDOWS[name]
+        return raw.sequence_window_pool(rows(x, splits), size, stride, pool_type=kind).values
+
+    if name in WINDOWS:
+        return traced(trained(windows, 1), pick("g", "x", "splits"), [1, 1, 1])
     if name == "max_pool":
         return traced(trained(pool, 1), pick("g", "x", "splits"), [1, 1, 1])
-    if name in SEQUENCES:
+    if name in SEQUENCES or name in GROUPED:
         return traced(trained(sequence, 2), pick("g", "x", "w", "splits"), [1, 1, 0, 1])
     if name in TREES:
         return traced(trained(tree, 2), pick("g", "x", "w", "parents", "splits"), [1, 1, 0, 1, 1])
@@ -100,10 +110,20 @@ def ours(name: str, package: Any = tfops) -> Prepare:
 
 
 def usual(name: str) -> Prepare:
-    """Padded `conv1d`; a padded gather of children, or segment sums; reshape and transpose."""
+    """Keras's padded ops; a padded gather of children, or segment sums; reshape and transpose."""
 
     def conv1d(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
         return tf.nn.conv1d(x, w, 1, "SAME")
+
+    def grouped(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+        """What `DepthwiseConv1D` and `Conv1D(groups=)` run."""
+        if w.shape[1] == 1:
+            return keras.ops.depthwise_conv(x, tf.transpose(w, [0, 2, 1]), padding="same")
+        return keras.ops.conv(x, w, padding="same")
+
+    def windows(x: tf.Tensor) -> tf.Tensor:
+        kind, size, stride = WINDOWS[name]
+        return (keras.ops.max_pool if kind == "max" else keras.ops.average_pool)(x, size, stride)
 
     def gather_children(x: tf.Tensor, w: tf.Tensor, children: Any, weights: Any) -> tf.Tensor:
         members = tf.gather(x, children, batch_dims=1)
@@ -138,6 +158,10 @@ def usual(name: str) -> Prepare:
 
     if name in SEQUENCES:
         return traced(trained(conv1d, 2), pick_padded, [2, 2, 0])
+    if name in GROUPED:
+        return traced(trained(grouped, 2), pick_padded, [2, 2, 0])
+    if name in WINDOWS:
+        return traced(trained(windows, 1), pick_padded, [2, 2])
     if name in TREES and TREES[name][3] == 2:
         step = trained(gather_children, 2)
         return traced(step, lambda a: pick_padded(a) + padded_children(a), [2, 2, 0, 3, 3])
@@ -159,7 +183,7 @@ def floor(name: str) -> Prepare:
         w = a["w"].reshape(-1, a["w"].shape[-1])
         return [a["g"], workloads.normal(len(a["x"]), len(w)), w]
 
-    if name in IMAGES or name in KERNELS:
+    if name not in SEQUENCES and name not in TREES:
         return traced(lambda *x: [tf.raw_ops.DeepCopy(x=y) for y in x], pick("g", "x"), [1, 1])
     return traced(products, widened, [1, 1, 0])
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from with_tensorflow import Arrays, Prepare, flat_links, pick_padded
-from workloads import IMAGES, KERNELS, SEQUENCES, TREES
+from workloads import GROUPED, IMAGES, KERNELS, SEQUENCES, TREES, WINDOWS
 
 
 def pytorch(name: str) -> Prepare:
-    if name in SEQUENCES:
+    if name in SEQUENCES or name in GROUPED:
         return _padded_conv1d
+    if name in WINDOWS:
+        return lambda arrays: _padded_pool(arrays, *WINDOWS[name])
     if name in TREES:
         return lambda arrays: _index_add(arrays, TREES[name][3])
     if name in KERNELS:
@@ -33,9 +35,22 @@ def _padded_conv1d(arrays: Arrays) -> Callable[[], Any]:
     g, x, w = map(torch.from_numpy, pick_padded(arrays))
 
     def forward() -> Any:
-        return torch.nn.functional.conv1d(x.mT, w.permute(2, 1, 0), padding="same").mT
+        options = {"padding": "same", "groups": x.shape[2] // w.shape[1]}
+        return torch.nn.functional.conv1d(x.mT, w.permute(2, 1, 0), **options).mT
 
     return _step(forward, g, x, w)
+
+
+def _padded_pool(arrays: Arrays, kind: str, size: int, stride: int) -> Callable[[], Any]:
+    """As images with channels last, which is several times faster than the 1D functions."""
+    g, x = map(torch.from_numpy, pick_padded(arrays))
+    pool = torch.nn.functional.max_pool2d if kind == "max" else torch.nn.functional.avg_pool2d
+
+    def forward() -> Any:
+        images = x[:, None].permute(0, 3, 1, 2)
+        return pool(images, (1, size), (1, stride)).permute(0, 2, 3, 1)[:, 0]
+
+    return _step(forward, g, x)
 
 
 def _index_add(arrays: Arrays, depth: int) -> Callable[[], Any]:

@@ -14,7 +14,17 @@ from timing import header, row, seconds
 import tfops
 
 BATCHES = 1000
-NAMES = ["reviews", "sentences", "ast_depth2", "max_pool", "conv512", "v2_g2_last"]
+NAMES = [
+    "reviews",
+    "sentences",
+    "groups8",
+    "depthwise",
+    "window_max",
+    "ast_depth2",
+    "max_pool",
+    "conv512",
+    "v2_g2_last",
+]
 
 
 def measure(name: str) -> tuple[float, float]:
@@ -26,9 +36,10 @@ def measure(name: str) -> tuple[float, float]:
     for batch in range(BATCHES):
         layout = workloads.layout(name, batch)
         arrays = {**first, **layout}
+        splits = {"x": layout.get("splits"), "g": layout.get("output_splits", layout.get("splits"))}
         for key in values:
             if (name, key) != ("max_pool", "g"):
-                arrays[key] = values[key][: layout["splits"][-1]]
+                arrays[key] = values[key][: splits[key][-1]]
         for mode, prepare in contenders.items():
             if batch == 0:  # the first `prepare` traces; later ones only convert the arrays
                 tfops.set_xla(mode)

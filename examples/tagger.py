@@ -34,6 +34,15 @@ def read(path: str) -> tuple[tf.RaggedTensor, tf.RaggedTensor, tf.RaggedTensor]:
     return *tfops.trees.batch(trees), tf.ragged.constant(tags)
 
 
+def lookups(words: tf.RaggedTensor, tags: tf.RaggedTensor) -> tuple[keras.Layer, keras.Layer]:
+    """Words seen once stay unknown, so that the unknown word's vector trains too."""
+    seen, counts = np.unique(words.values, return_counts=True)
+    return (
+        layers.StringLookup(vocabulary=seen[counts > 1].tolist(), mask_token=""),
+        layers.StringLookup(vocabulary=np.unique(tags.values).tolist(), num_oov_indices=0),
+    )
+
+
 def ragged_tagger(words: int, tags: int, use_trees: bool) -> keras.Model:
     ids, parents = (keras.Input((None,), dtype="int32", ragged=True) for _ in range(2))
     x = PerStep(layers.Dropout(0.3))(layers.Embedding(words, 64)(ids))
@@ -63,10 +72,7 @@ def padded_tagger(words: int, tags: int) -> keras.Model:
 def main(path: str) -> None:
     words, parents, tags = read(path)
     is_test = np.arange(words.shape[0]) % 5 == 0
-    # Words seen once stay unknown, so that the unknown word's vector trains too.
-    seen, counts = np.unique(tf.ragged.boolean_mask(words, ~is_test).values, return_counts=True)
-    word_ids = layers.StringLookup(vocabulary=seen[counts > 1].tolist(), mask_token="")
-    tag_ids = layers.StringLookup(vocabulary=np.unique(tags.values).tolist(), num_oov_indices=0)
+    word_ids, tag_ids = lookups(tf.ragged.boolean_mask(words, ~is_test), tags)
     sizes = word_ids.vocabulary_size(), tag_ids.vocabulary_size()
     data = (word_ids(words), parents, tag_ids(tags))
     (x, up, y), (x_test, up_test, y_test) = (

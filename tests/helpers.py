@@ -53,6 +53,24 @@ def assert_close(found, expected, tolerance=1e-5):
     np.testing.assert_allclose(found, expected, tolerance, tolerance, equal_nan=False)
 
 
+def assert_like_each_row(ours, theirs, x, shortest=1):
+    """`ours` on the ragged `x` has the outputs and gradients of `theirs` on each row alone."""
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x.values)
+        found = ours(x)
+        empty = flat(found)[:0]
+        expected = [theirs(row[None])[0] if len(row) >= shortest else empty for row in x]
+        joined = tf.concat(expected, 0)
+    assert_close(found, [row.numpy() for row in expected])
+    upstream = tf.constant(normal(*joined.shape))
+    for pair in zip(
+        tape.gradient(found.values, [x.values, *ours.trainable_weights], upstream),
+        tape.gradient(joined, [x.values, *theirs.trainable_weights], upstream),
+        strict=True,
+    ):
+        assert_close(*map(tf.convert_to_tensor, pair))
+
+
 def differences(function, x, step=1e-6):
     """The Jacobian of `function` at the array `x` by central differences, `[*outputs, *x]`."""
     columns = []

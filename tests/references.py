@@ -44,6 +44,7 @@ def sequence_conv(
     context_stride=1,
     dilation=1,
     padding=None,
+    groups=1,
 ):
     span = (context_length - 1) * dilation + 1
     up = max(0, -context_start)
@@ -55,6 +56,10 @@ def sequence_conv(
             return np.zeros(row.shape[1])
         return padding_data[up + j if j < 0 else up + j - len(row)]
 
+    def multiply(window):
+        pairs = zip(np.split(np.array(window), groups, 1), np.split(filter, groups, 1), strict=True)
+        return np.concatenate([steps.ravel() @ part for steps, part in pairs])
+
     def convolve(row):
         firsts = np.arange(0, len(row), context_stride) + context_start
         if padding == "valid":
@@ -62,8 +67,7 @@ def sequence_conv(
         elif padding == "same" and len(row):
             firsts -= max(firsts[-1] + span - len(row), 0) // 2
         outputs = [
-            np.concatenate([read(row, t + k * dilation) for k in range(context_length)]) @ filter
-            for t in firsts
+            multiply([read(row, t + k * dilation) for k in range(context_length)]) for t in firsts
         ]
         return np.reshape(outputs, (len(outputs), filter.shape[1]))
 
@@ -80,6 +84,41 @@ def sequence_pool(x, pool_type, pad_value=0.0):
         "last": lambda row: row[-1],
     }[pool_type]
     return np.array([reduce(row) if len(row) else np.full(row.shape[1:], pad_value) for row in x])
+
+
+def sequence_window_pool(x, pool_size=2, strides=None, padding="valid", pool_type="max"):
+    def pool(row):
+        firsts = np.arange(0, len(row), strides or pool_size)
+        if padding == "valid":
+            firsts = firsts[firsts + pool_size <= len(row)]
+        elif len(row):
+            firsts -= max(firsts[-1] + pool_size - len(row), 0) // 2
+        windows = [row[max(t, 0) : t + pool_size] for t in firsts]
+        outputs = [w.max(0) if pool_type == "max" else w.mean(0) for w in windows]
+        return np.reshape(outputs, (len(outputs), *row.shape[1:]))
+
+    return [pool(row) for row in x]
+
+
+def sequence_top_k(x, k, pad_value=0.0):
+    def pick(column):
+        best = sorted(sorted(range(len(column)), key=lambda i: -column[i])[:k])
+        return [*column[best], *[pad_value] * (k - len(best))]
+
+    return np.array([np.transpose([pick(column) for column in row.T]) for row in x])
+
+
+def sequence_softmax(x):
+    powers = [np.exp(row - row.max(0, initial=-np.inf)) for row in x]
+    return [row / row.sum(0) for row in powers]
+
+
+def sequence_expand(x, y):
+    return [np.repeat(vector[None], len(row), 0) for vector, row in zip(x, y, strict=True)]
+
+
+def sequence_positions(x):
+    return [np.arange(len(row)) for row in x]
 
 
 def _one_tree(nodes, children, filter, max_depth=2, coefficients="paddle"):

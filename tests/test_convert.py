@@ -15,12 +15,20 @@ import tfops
 from tests.conformance.layers import EDGES, PARENTS
 from tests.helpers import assert_close, normal, padded, plain, rows
 from tfops.layers import (
+    OnPadded,
     PerStep,
     RaggedReshape,
     SequenceConv,
+    SequenceExpand,
     SequencePool,
+    SequencePositions,
+    SequenceSoftmax,
+    SequenceTopK,
+    SequenceWindowPool,
     ShuffleChannel,
     SpectralNorm,
+    ToPadded,
+    ToRagged,
     TreeConv,
 )
 
@@ -56,6 +64,18 @@ CASES = {
         lambda: [PerStep(L.Dense(4)), RaggedReshape((2, 2)), SequencePool("average")],
         [SEQUENCES],
     ),
+    "grouped": (lambda: [SequenceConv(6, 3, groups=2), SequenceConv(6, 2, groups=6)], [SEQUENCES]),
+    "window_pool": (
+        lambda: [SequenceWindowPool(3, 1, "same"), SequenceWindowPool(pool_type="average")],
+        [SEQUENCES],
+    ),
+    "top_k": (lambda: [SequenceTopK(3)], [rows([5, 0, 2], 4)]),
+    "softmax": (lambda: [SequenceSoftmax()], [SEQUENCES]),
+    "expand": (lambda: [SequenceExpand()], [tf.constant(normal(3, 2)), SEQUENCES]),
+    "positions": (lambda: [SequencePositions(), L.Embedding(4, 2)], [SEQUENCES]),
+    "to_padded": (lambda: [ToPadded(5)], [SEQUENCES]),
+    "to_ragged": (lambda: [L.Embedding(5, 4, mask_zero=True), ToRagged()], [IDS]),
+    "attention": (lambda: [OnPadded(L.Attention())], [SEQUENCES, rows([1, 2, 3], 4)]),
     "tree": (lambda: [TreeConv(3, max_depth=3), SequencePool()], [SEQUENCES, PARENTS]),
     "tree_edges": (lambda: [TreeConv(3)], [tf.constant(normal(3, 4, 4)), EDGES]),
 }

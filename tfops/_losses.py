@@ -12,7 +12,7 @@ from tfops._keras.base import check_backend, register
 from tfops._keras.quirks.callers import fit_has_class_weight
 from tfops._keras.quirks.direction import pass_direction
 from tfops._keras.quirks.masks import mask_of
-from tfops._keras.steps import Steps, same_steps
+from tfops._keras.steps import Steps
 
 
 @register
@@ -168,7 +168,7 @@ def _flatten(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, An
     """The labels, predictions and weights of the real steps, each as one batch."""
     y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
     steps = Steps(y_pred, mask_of(y_pred))
-    y_true = steps.select(same_steps("y_true", y_true, y_pred, "`y_pred`")).flat_values
+    y_true = steps.select(checks.same_steps("y_true", y_true, y_pred, "`y_pred`")).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)
     y_pred = steps.rows.flat_values
@@ -183,7 +183,9 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
     if weights.shape.rank == 0:
         return weights
     if weights.shape.rank > 1:
-        return steps.select(same_steps("sample_weight", weights, y_pred, "`y_pred`")).flat_values
+        return steps.select(
+            checks.same_steps("sample_weight", weights, y_pred, "`y_pred`")
+        ).flat_values
     if fit_has_class_weight():
         raise ValueError(
             "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "

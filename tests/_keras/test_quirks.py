@@ -114,9 +114,46 @@ def test_the_order_of_a_layers_own_weights():
 
 def test_a_mask_can_be_read_also_where_a_replayed_one_hides_it():
     x = L.Embedding(3, 2, mask_zero=True)(IDS)
-    for found in (masks.mask_of(x), masks.first_mask(x, [None, None])):
+    for found in (masks.mask_of(x), *masks.masks_of(x, [None, None])):
         np.testing.assert_array_equal(found, IDS > 0)
     assert masks.mask_of(tf.ones([1, 2])) is None
+
+
+def test_a_fresh_tensor_can_be_given_a_mask():
+    np.testing.assert_array_equal(masks.mask_of(masks.with_mask(tf.ones([1, 3]), IDS > 0)), IDS > 0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (L.LSTM, {"sequences": "mask"}),
+        (L.Attention, {"inputs": "mask"}),
+        (L.MultiHeadAttention, {x: f"{x}_mask" for x in ("query", "value", "key")}),
+    ],
+)
+def test_where_keras_layers_take_their_masks(layer, expected):
+    signature = inspect.signature(layer.call)
+    signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+    assert masks.mask_keywords(signature) == expected
+
+
+@pytest.mark.slow
+def test_recurrent_layers_in_a_model_can_pass_a_mask_on():
+    model = keras.Sequential([L.SimpleRNN(2, return_sequences=True), L.GlobalAveragePooling1D()])
+    masks.pass_masks_on(model)
+    embed, supported = L.Embedding(3, 2, mask_zero=True), model.supports_masking
+    with masks.without_mask_warning(model):
+        assert_close(model(embed(IDS)), model(embed(IDS[:, :2])))
+    assert model.supports_masking == supported
+
+
+def test_the_running_models_can_be_read():
+    seen, x = [], keras.Input((1,))
+    spy = L.Lambda(lambda x: (seen.append(callers.running_models()), x)[1], output_shape=(1,))
+    inner = keras.Sequential([spy])
+    outer = keras.Model(x, inner(x))
+    outer(np.ones((1, 1)))
+    assert [model for model in seen[-1] if model in (inner, outer)] == [inner, outer]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,9 @@ class Sample:
     make: Callable[[], keras.Layer]
     x: object
     links: object = None  # the second input of a tree
+    join: Callable = lambda x: x  # gives the layer's input from the model's
+    raw_calls: int = 1
+    dtype: str | None = None  # of the output, unless the policy decides it
 
     def __str__(self):
         return self.name
@@ -39,7 +42,7 @@ class Sample:
             for name, x in self.named_inputs().items()
         ]
         inputs = inputs if len(inputs) > 1 else inputs[0]
-        model = keras.Model(inputs, self.make()(inputs))
+        model = keras.Model(inputs, self.make()(self.join(inputs)))
         for weight in model.trainable_weights:
             weight.assign(weight + 0.01 * normal(*weight.shape).astype(weight.dtype))
         return model
@@ -80,14 +83,55 @@ SAMPLES = [
     Sample("tree", lambda: layers.TreeConv(3, max_depth=3, coefficients="paper"), RAGGED, PARENTS),
     Sample("tree_edges", lambda: layers.TreeConv(3, 2, activation="tanh"), _padded(3, 4, 4), EDGES),
     Sample("reshape", lambda: layers.RaggedReshape((2, -1)), RAGGED),
-    Sample("per_step", lambda: layers.PerStep(keras.layers.Dense(3)), RAGGED),
+    Sample("per_step", lambda: layers.PerStep(keras.layers.Dense(3)), RAGGED, raw_calls=0),
+    Sample(
+        "per_step_several",
+        lambda: layers.PerStep(keras.layers.Multiply()),
+        RAGGED,
+        join=lambda x: [x, x],
+        raw_calls=0,
+    ),
+    Sample("conv_grouped", lambda: layers.SequenceConv(6, 2, groups=2), RAGGED),
+    Sample("pool_mean", lambda: layers.SequencePool("mean"), _padded(3, 2, 4)),
+    Sample(
+        "window_pool", lambda: layers.SequenceWindowPool(3, 2, "same", pool_type="mean"), RAGGED
+    ),
+    Sample("top_k", lambda: layers.SequenceTopK(2, pad_value=-1.0), RAGGED),
+    Sample("softmax", layers.SequenceSoftmax, RAGGED),
+    Sample(
+        "expand",
+        layers.SequenceExpand,
+        RAGGED,
+        join=lambda x: [layers.SequencePool("last")(x), x],
+        raw_calls=2,
+    ),
+    Sample("positions", layers.SequencePositions, RAGGED, dtype="int32"),
+    Sample("to_padded", lambda: layers.ToPadded(pad_value=2), RAGGED, raw_calls=0),
+    Sample("to_ragged", layers.ToRagged, RAGGED, join=lambda x: layers.ToPadded()(x), raw_calls=0),
+    Sample(
+        "on_padded",
+        lambda: layers.OnPadded(keras.layers.Attention(use_scale=True)),
+        RAGGED,
+        join=lambda x: [x, x],
+        raw_calls=0,
+    ),
     Sample(
         "spectral",
         lambda: layers.SpectralNorm(keras.layers.Dense(3), 2, max_norm=0.5),
         _padded(3, 4),
     ),
-    Sample("spectral_gru", lambda: layers.SpectralNorm(keras.layers.GRU(3)), _padded(3, 2, 4)),
-    Sample("spectral_ragged", lambda: layers.SpectralNorm(layers.SequenceConv(3, 2)), RAGGED),
+    Sample(
+        "spectral_gru",
+        lambda: layers.SpectralNorm(keras.layers.GRU(3)),
+        _padded(3, 2, 4),
+        raw_calls=2,
+    ),
+    Sample(
+        "spectral_ragged",
+        lambda: layers.SpectralNorm(layers.SequenceConv(3, 2)),
+        RAGGED,
+        raw_calls=2,
+    ),
     Sample(
         "spectral_operator",
         lambda: layers.SpectralNorm(keras.layers.Conv1D(2, 2), operator_norm=True, seed=1),
@@ -141,7 +185,39 @@ BAD_LAYERS = [
         InvalidArgument,
     ),
     (lambda: SAMPLES[1].model().layers[1](rows([2], 5)), r"the 4 features.*None, 5\)"),
-    (lambda: layers.SequencePool("mean"), r"`pool_type`.*mean"),
+    (lambda: layers.SequenceConv(3, 2, groups=2), r"`groups` must divide `filters`.*2 for 3"),
+    (
+        lambda: layers.SequenceConv(3, 2, groups=3)(RAGGED),
+        r"`groups` must divide the feat.*3 for 4",
+    ),
+    (lambda: layers.SequenceWindowPool(0), r"`pool_size`.*=0"),
+    (lambda: layers.SequenceWindowPool(padding="causal"), r"`padding` must be one of.*causal"),
+    (lambda: layers.SequenceWindowPool(pool_type="sum"), r"`pool_type`.*sum"),
+    (lambda: layers.SequenceTopK(1.5), r"`k` must be an integer.*1.5", TypeError),
+    (
+        lambda: layers.SequenceTopK(2)(_padded(2, 3)),
+        r"must have shape \[rows, steps, features\], w",
+    ),
+    (lambda: layers.SequenceExpand()(RAGGED), r"called on \[per_row, steps\]"),
+    (lambda: layers.SequenceExpand()([RAGGED, _padded(3, 2)]), r"`x` must be a dense", TypeError),
+    (lambda: layers.SequenceExpand()([_padded(2, 2), RAGGED]), r"2 for 3 rows", InvalidArgument),
+    (lambda: layers.ToPadded(0), r"`length`.*=0"),
+    (lambda: layers.ToPadded(3)(RAGGED), r"at most `length=3`.*one of 4", InvalidArgument),
+    (lambda: layers.ToPadded(pad_value=0.5)(PARENTS), r"`pad_value`.*int32.*0.5"),
+    (lambda: layers.ToRagged()(_padded(2, 3, 4)), r"must have a mask.*\(2, 3, 4\) with no mask"),
+    (lambda: layers.OnPadded(layers.SequencePool()), r"needs no wrapper.*SequencePool"),
+    (lambda: layers.OnPadded(keras.layers.Conv1D(2, 3)), r"follow a mask.*use `SequenceConv`"),
+    (lambda: layers.PerStep(keras.layers.LSTM(2))(RAGGED), r"use `OnPadded`.*LSTM"),
+    (
+        lambda: layers.PerStep(keras.layers.MultiHeadAttention(1, 2))(RAGGED, RAGGED),
+        r"use `OnPadded`.*MultiHeadAttention",
+    ),
+    (
+        lambda: layers.PerStep(keras.layers.Add())([RAGGED, rows([4, 0, 3], 4)]),
+        r"`inputs` must have the rows and steps of the first",
+        InvalidArgument,
+    ),
+    (lambda: layers.SequencePool("median"), r"`pool_type`.*median"),
     (lambda: layers.SequencePool()(tf.ragged.constant([[[1.0]], []])), r"ragged_rank=1"),
     (lambda: layers.TreeConv(0), r"`units`"),
     (lambda: layers.TreeConv(2, 0), r"`num_filters`"),

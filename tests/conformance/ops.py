@@ -130,10 +130,11 @@ def _operator():
     return Call("operator_norm", "outer", arguments, options, constants=("u", "v"))
 
 
-def _conv(label, size, pad_rows=0, filters=3, tiled=False, **options):
-    arguments = {"x": rows([3, 0, 1, 6, 2], 2), "filter": normal(size * 2, filters)}
+def _conv(label, size, pad_rows=0, features=2, filters=3, tiled=False, **options):
+    width = features // options.get("groups", 1)
+    arguments = {"x": rows([3, 0, 1, 6, 2], features), "filter": normal(size * width, filters)}
     if pad_rows:
-        arguments["padding_data"] = normal(pad_rows, 2)
+        arguments["padding_data"] = normal(pad_rows, features)
     return Call("sequence_conv", label, arguments, {"context_length": size, **options}, tiled=tiled)
 
 
@@ -166,6 +167,15 @@ SAMPLES = [
     _conv("valid", 3, padding="valid"),
     _conv("same", 3, padding="same", context_stride=2),
     _conv("tiled", 3, tiled=True, context_start=0),
+    _conv("grouped", 2, pad_rows=1, features=4, filters=6, context_stride=2, groups=2),
+    _conv("depthwise", 3, filters=2, padding="same", groups=2),
+    Call(
+        "sequence_window_pool", "max", SEQUENCES, {"pool_size": 3, "strides": 2, "padding": "same"}
+    ),
+    Call("sequence_window_pool", "mean", SEQUENCES, {"strides": 1, "pool_type": "mean"}),
+    Call("sequence_top_k", "three", SEQUENCES, {"k": 3, "pad_value": -2.0}),
+    Call("sequence_softmax", "steps", SEQUENCES),
+    Call("sequence_expand", "rows", {"x": normal(5, 3), "y": SEQUENCES["x"]}, constants=("y",)),
     *(
         Call("sequence_pool", kind, SEQUENCES, {"pool_type": kind, "pad_value": -2.0})
         for kind in ("sum", "average", "sqrt", "max", "first", "last")
@@ -176,11 +186,13 @@ SAMPLES = [
     Call("reshape", "rows", {"x": rows([2, 0, 1], 6)}, {"shape": [0, -1, 2]}),
     Call("reshape", "dense", {"x": rows([2, 0, 1], 6)}, {"shape": [-1, 2]}),
 ]
+# These give integers, and so have no gradient.
+COUNTING = [Call("sequence_positions", "steps", SEQUENCES)]
 
 
 def bad(sample, label, message, error=ValueError, **changes):
     """`sample` with some arguments or options changed."""
-    sample = next(call for call in SAMPLES if str(call) == sample)
+    sample = next(call for call in SAMPLES + COUNTING if str(call) == sample)
     is_array = {k: isinstance(v, np.ndarray | Rows) for k, v in changes.items()}
     arguments = {**sample.arguments, **{k: v for k, v in changes.items() if is_array[k]}}
     options = {**sample.options, **{k: v for k, v in changes.items() if not is_array[k]}}
@@ -202,6 +214,7 @@ def _splits(*splits):
 
 SPECTRAL, SHUFFLE, CONV = "spectral_norm-first", "shuffle_channel-first", "sequence_conv-centred"
 POOL, TREE, FOREST = "sequence_pool-max", "tree_conv-paddle", "ragged_tree_conv-paper"
+WINDOWS, TOP, EXPAND = "sequence_window_pool-max", "sequence_top_k-three", "sequence_expand-rows"
 
 # These show in the shapes, dtypes or options, and so raise while tracing.
 BAD_ARGUMENTS = [
@@ -272,7 +285,23 @@ BAD_ARGUMENTS = [
     bad(CONV, "stride", r"`context_stride`.*=0", context_stride=0),
     bad(CONV, "dilation", r"`dilation`.*=0", dilation=0),
     bad(CONV, "reach", r"`dilation`.*=1000000000", dilation=10**9),
-    bad(POOL, "type", r"`pool_type` must be one of.*'mean'", pool_type="mean"),
+    bad(CONV, "groups", r"`groups` must divide the features.*groups=3 for 2", groups=3),
+    bad(
+        CONV, "filters", r"`groups` must divide the filters.*2 for 3", groups=2, filter=normal(3, 3)
+    ),
+    bad(WINDOWS, "size", r"`pool_size`.*1 to 4096.*=0", pool_size=0),
+    bad(WINDOWS, "strides", r"`strides`.*=0", strides=0),
+    bad(WINDOWS, "padding", r"`padding` must be one of.*'causal'", padding="causal"),
+    bad(WINDOWS, "type", r"`pool_type` must be one of.*'sum'", pool_type="sum"),
+    bad(TOP, "k", r"`k`.*1 to 65536.*k=0", k=0),
+    bad(TOP, "pad", r"`pad_value` must be a number", TypeError, pad_value=None),
+    bad("sequence_softmax-steps", "ints", r"`x` must be float16", TypeError, x=id_rows([1])),
+    bad(EXPAND, "scalar", r"`x` must have shape \[rows.*\(\)", x=np.array(1.0)),
+    bad(EXPAND, "dense", r"`y` must be a `tf.RaggedTensor`", TypeError, y=normal(5, 2)),
+    bad(
+        "sequence_positions-steps", "dense", r"`x` must be a `tf.Ragged", TypeError, x=normal(2, 2)
+    ),
+    bad(POOL, "type", r"`pool_type` must be one of.*'median'", pool_type="median"),
     bad(POOL, "pad", r"`pad_value` must be a number", TypeError, pad_value="zero"),
     bad(POOL, "dense", r"`x` must be a `tf.RaggedTensor`", TypeError, x=normal(2, 3, 2)),
     bad(TREE, "nodes", r"`nodes_vector` must have shape.*\(6, 2\)", nodes_vector=normal(6, 2)),
@@ -401,6 +430,11 @@ BAD_VALUES = [
     bad(CONV, "wrapping", r"row splits of `x`", x=_splits(0, 2**32 + 4, 12)),
     bad(POOL, "beyond", r"row splits of `x`.*for\W+12\W+values", x=_splits(0, 4, 13)),
     bad(POOL, "short", r"row splits of `x`", x=_splits(0, 4, 11)),
+    bad(WINDOWS, "splits", r"row splits of `x`", x=_splits(0, 8, 4, 12)),
+    bad(TOP, "splits", r"row splits of `x`", x=_splits(0, 4, 13)),
+    bad("sequence_softmax-steps", "splits", r"row splits of `x`", x=_splits(1, 12)),
+    bad("sequence_positions-steps", "splits", r"row splits of `x`", x=_splits(0, 4, 11)),
+    bad(EXPAND, "count", r"`x` must have one entry for each row.*4\W+for\W+5", x=normal(4, 3)),
     bad(SPECTRAL, "late-u", r"`u` must have shape", u=normal(2)),
     bad("reshape-dense", "size", r"`shape` must keep the number.*\[-1, 4\]", shape=[-1, 4]),
     bad("reshape-dense", "exact", r"`shape` must keep the number.*\[4, 6\]", shape=[4, 6]),

@@ -16,6 +16,7 @@ from tfops._ops.conv import winograd
 from tfops.layers import SequenceConv, SpectralNorm
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand"}
 
 
 def uncompiled_float_ops(function):
@@ -72,9 +73,7 @@ def test_ops_stay_on_the_gpu(call, dtype):
     )
     assert found
     assert [pair for pair in found if not has_gpu_kernel(*pair)] == []
-    assert (
-        compiled or call.op in ("reshape", "operator_norm") or str(call) == "shuffle_channel-first"
-    )
+    assert compiled or call.op in WITHOUT_KERNELS or str(call) == "shuffle_channel-first"
 
 
 @needs_registry

@@ -35,20 +35,20 @@ def built(name, policy=None):
 def inputs_of(name, x, row_lengths):
     """`x`, and for a layer over trees, binary trees in the form of `x`."""
     if RAGGED[name].links is None:
-        return x
+        return RAGGED[name].join(x)
     parents = tf.cast((tf.ragged.range(row_lengths) - 1) // 2, "int32")
     return [x, parents]
 
 
-def run(layer, name, x, row_lengths, mask=None, training=False):
+def run(layer, name, x, row_lengths, mask=None, training=False, scale=1):
     """The output, and the gradients of the flat or padded input and of the weights."""
-    values, inputs = flat(x), inputs_of(name, x, row_lengths)
+    values = flat(x)
     if mask is not None:
         x._keras_mask = mask
     with tf.GradientTape() as tape:
         tape.watch(values)
-        y = real_steps(layer(inputs, training=training))
-        loss = tf.reduce_sum(tf.sin(tf.cast(flat(y), "float32") + 1))
+        y = real_steps(layer(inputs_of(name, x, row_lengths), training=training))
+        loss = tf.reduce_sum(tf.sin(scale * tf.cast(flat(y), "float32") + 1))
     found = tape.gradient(loss, [values, *layer.trainable_variables], unconnected_gradients="zero")
     return [y, *map(tf.convert_to_tensor, found)]
 
@@ -126,7 +126,11 @@ def test_half_precision_tracks_float32_on_long_batches(name, policy, tolerance, 
     if (name, policy) == ("per_step", "mixed_bfloat16"):
         pytest.xfail("on a CPU, Keras's Dense sums its own bias gradient in bfloat16")
     x = tf.cast(tf.cast(batch(name, lengths), policy.removeprefix("mixed_")), "float32")
-    half, full = (run(layer, name, x, lengths) for layer in (built(name, policy), built(name)))
+    # A long row's softmax is near 0.001. Unscaled, the gradient that arrives is a constant but for
+    # its last bits, and the one that leaves is below the range of float16.
+    scale = 64 if name == "softmax" else 1
+    layers = (built(name, policy), built(name))
+    half, full = (run(layer, name, x, lengths, scale=scale) for layer in layers)
     for found, expected in zip(half, full, strict=True):
         found, expected = (np.asarray(flat(y)).astype("float64") for y in (found, expected))
         assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
@@ -137,12 +141,15 @@ def test_half_precision_tracks_float32_on_long_batches(name, policy, tolerance, 
 @given(lengths=lengths, padded=st.booleans())
 def test_the_declared_spec_is_the_actual_one(name, lengths, padded):
     x = batch(name, lengths)
-    inputs = inputs_of(name, x, lengths)
-    if padded:
-        inputs = keras.tree.map_structure(lambda y: y.to_tensor(-1), inputs)
-    symbolic = keras.tree.map_structure(
-        lambda y: keras.KerasTensor(y.shape, y.dtype.name, ragged=not padded), inputs
+    given = [x] if RAGGED[name].links is None else inputs_of(name, x, lengths)
+    given = [y.to_tensor(-1) if padded else y for y in given]
+    symbolic = [keras.KerasTensor(y.shape, y.dtype.name, ragged=not padded) for y in given]
+    declared, actual = (
+        built(name)(y if len(y) > 1 else RAGGED[name].join(*y)) for y in (symbolic, given)
     )
-    declared, actual = built(name)(symbolic), built(name)(inputs)
-    assert (declared.shape, declared.dtype) == (tuple(actual.shape), actual.dtype.name)
+    assert declared.dtype == actual.dtype.name
+    if name in ("to_padded", "to_ragged"):  # where the values decide the number of steps
+        assert actual.shape.is_compatible_with(declared.shape)
+    else:
+        assert declared.shape == tuple(actual.shape)
     assert declared.ragged == isinstance(actual, tf.RaggedTensor)

@@ -59,12 +59,15 @@ def test_round_trip(sample, way, tmp_path):
 def test_symbolic_output_and_values_under_each_policy(sample, policy):
     model = sample.model()
     output = model(sample.inputs())
-    assert output.dtype.name == model.output.dtype == policy.compute_dtype
-    assert tuple(output.shape)[1:] == model.output.shape[1:]
+    assert output.dtype.name == model.output.dtype == (sample.dtype or policy.compute_dtype)
+    if sample.name == "to_padded":  # where the values decide the number of steps
+        assert (tuple(output.shape), model.output.shape) == ((3, 4, 4), (None, None, 4))
+    else:
+        assert tuple(output.shape)[1:] == model.output.shape[1:]
     assert {weight.dtype for weight in model.trainable_weights} <= {policy.variable_dtype}
     if policy.name == "float32":  # Keras's own cast of the input forgets the flag
         assert model.output.ragged == isinstance(output, tf.RaggedTensor)
-        shapes = keras.tree.map_structure(lambda x: x.shape, model.input)
+        shapes = keras.tree.map_structure(lambda x: x.shape, model.layers[-1].input)
         assert tuple(model.layers[-1].compute_output_shape(shapes)) == model.output.shape
 
     keras.config.set_dtype_policy("float32")
@@ -77,9 +80,9 @@ def test_symbolic_output_and_values_under_each_policy(sample, policy):
 class Subclassed(keras.Model):
     """A trainable scale, the layer, and a sum to one number a row. It is built inside `fit`."""
 
-    def __init__(self, layer):
+    def __init__(self, sample):
         super().__init__()
-        self.layer = layer
+        self.layer, self.join = sample.make(), sample.join
         self.scale = self.add_weight(shape=(), initializer="ones")
 
     def build(self, input_shape):
@@ -88,16 +91,16 @@ class Subclassed(keras.Model):
     def call(self, inputs):
         x, *links = keras.tree.flatten(inputs)
         x = tf.ragged.map_flat_values(tf.multiply, x, tf.cast(self.scale, x.dtype))
-        y = self.layer([x, *links] if links else x)
+        y = self.layer([x, *links] if links else self.join(x))
         y = y.to_tensor() if isinstance(y, tf.RaggedTensor) else y
-        return tf.reduce_sum(tf.reshape(y, [tf.shape(y)[0], -1]), 1, keepdims=True)
+        return tf.reduce_sum(tf.reshape(y + y * y / 8, [tf.shape(y)[0], -1]), 1, keepdims=True)
 
 
-@each_sample
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if not s.dtype], ids=str)
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"], indirect=True)
 @pytest.mark.slow
 def test_fit_step(sample, policy):
-    model = Subclassed(sample.make())
+    model = Subclassed(sample)
     model.compile(keras.optimizers.SGD(1e-3), "mae", auto_scale_loss=False)
     labels = np.full((3, 1), 50.0)
     model.fit(sample.inputs(), labels, verbose=0)
@@ -137,7 +140,7 @@ def test_bad_use(case):
         call()
 
 
-@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.name != "per_step"], ids=str)
+@each_sample
 def test_the_maths_is_one_call_into_raw(sample, monkeypatch):
     model, calls = sample.model(), {}
     for name in tfops.raw.__all__:
@@ -148,9 +151,7 @@ def test_the_maths_is_one_call_into_raw(sample, monkeypatch):
         assert [name for name, call in calls.items() if call.called] == ["operator_norm"]
         return
     model(sample.inputs())
-    # Two normalised weights, and a wrapper around one of our layers.
-    expected = 2 if sample.name in ("spectral_gru", "spectral_ragged") else 1
-    assert sum(call.call_count for call in calls.values()) == expected
+    assert sum(call.call_count for call in calls.values()) == sample.raw_calls
 
 
 @each_sample

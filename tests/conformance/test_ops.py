@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism
 
 import tfops
-from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, SAMPLES
+from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, COUNTING, SAMPLES
 from tests.helpers import assert_close, differences, flat, normal
 from tfops._ops.conv.direct import MULTIPLY_FIRST
 
@@ -66,11 +66,11 @@ def test_the_shorter_list_keeps_a_convolution_that_multiplies_first():
 
 
 def test_every_op_has_samples_and_bad_calls():
-    for table in (SAMPLES, BAD_ARGUMENTS):
+    for table in (SAMPLES + COUNTING, BAD_ARGUMENTS):
         assert {call.op for call in table} == set(tfops.raw.__all__)
 
 
-@each_sample
+@pytest.mark.parametrize("call", SAMPLES + COUNTING, ids=str)
 @pytest.mark.parametrize("ints", ["int32", "int64"])
 def test_output(call, ints):
     leaves = call.leaves(ints=ints)
@@ -136,6 +136,10 @@ def test_tape_outside_vectorized_map(call):
 def test_forward_mode(call):
     leaves = call.leaves()
     tangent = normal(*leaves[0].shape, seed=1, dtype="float64")
+    with tf.GradientTape() as tape:  # tapes change the graphs that eager calls share
+        tape.watch(leaves[0])
+        gradient = step(call)(*leaves)[1]
+    tape.gradient(gradient, leaves[0])
     with tf.autodiff.ForwardAccumulator(leaves[0], tf.constant(tangent)) as accumulator:
         output = call.flat(*leaves)
     expected = np.tensordot(reference_jacobians(call, leaves)[0], tangent, tangent.ndim)

@@ -8,7 +8,15 @@ from keras import layers as L
 
 import tfops
 from tests import references
-from tests.helpers import as_list, assert_close, normal, plain, rows, serve_without_tfops
+from tests.helpers import (
+    as_list,
+    assert_close,
+    assert_like_each_row,
+    normal,
+    plain,
+    rows,
+    serve_without_tfops,
+)
 from tfops.layers import PerStep, RaggedReshape, SequenceConv, SequencePool, TreeConv
 
 LENGTHS = [5, 0, 1, 12, 2, 7, 6]
@@ -34,20 +42,7 @@ def test_equals_conv1d_on_each_row(padding, size, strides, dilation):
     ours.set_weights(theirs.get_weights())
     theirs.set_weights(ours.get_weights())
     shortest = (size - 1) * dilation + 1 if padding == "valid" else 1
-
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(x.values)
-        found = ours(x)
-        expected = [theirs(row[None])[0] if len(row) >= shortest else tf.zeros([0, 3]) for row in x]
-        joined = tf.concat(expected, 0)
-    assert_close(found, [row.numpy() for row in expected])
-    upstream = tf.constant(normal(*joined.shape))
-    for pair in zip(
-        tape.gradient(found.values, [x.values, *ours.weights], upstream),
-        tape.gradient(joined, [x.values, *theirs.weights], upstream),
-        strict=True,
-    ):
-        assert_close(*pair)
+    assert_like_each_row(ours, theirs, x, shortest)
 
 
 def test_context_start_and_trainable_padding():

@@ -167,3 +167,32 @@ def padded_size(name: str, x: tf.Tensor) -> list[Any]:
     """`batch_size` of `[rows, steps, ...]`. Work that uses the results waits for the check."""
     found = [tf.shape(x, tf.int64)[i] if x.shape[i] is None else x.shape[i] for i in (0, 1)]
     return batch_size(name, *found)
+
+
+def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
+    """Return `x` once it is known to have the rows and steps of `like`."""
+    rule = f"`{name}` must have the rows and steps of {like_name}"
+    ranks = [y.ragged_rank if isinstance(y, tf.RaggedTensor) else 0 for y in (x, like)]
+    if ranks[0] != ranks[1] or x.shape.rank < 2:
+        forms = ["ragged" if rank else "dense" for rank in ranks]
+        raise ValueError(
+            f"{rule}. Received: {forms[0]} shape {x.shape} for {forms[1]} shape {like.shape}"
+        )
+    if not ranks[0]:
+        if x.shape[:2].is_fully_defined() and x.shape[:2].as_list() == like.shape[:2].as_list():
+            return x
+        found, wanted = tf.shape(x)[:2], tf.shape(like)[:2]
+        fits = tf.reduce_all(tf.equal(found, wanted))
+        return require(x, fits, rule + ". Received: {} for {}", found, wanted)
+    if all(a is b for a, b in zip(x.nested_row_splits, like.nested_row_splits, strict=True)):
+        return x
+    found, wanted = (
+        tf.concat([tf.cast(splits, tf.int64) for splits in y.nested_row_splits], 0)
+        for y in (x, like)
+    )
+    # Joined both ways round, they compare without an error of TensorFlow's if their sizes differ.
+    fits = tf.equal(tf.size(found), tf.size(wanted)) & tf.reduce_all(
+        tf.equal(tf.concat([found, wanted], 0), tf.concat([wanted, found], 0))
+    )
+    message = rule + ". Received: row splits {} for {}"
+    return x.with_flat_values(require(x.flat_values, fits, message, found, wanted))

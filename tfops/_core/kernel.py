@@ -14,7 +14,7 @@ from tfops._core import blocks, mode
 from tfops._core.blocks import Gather, Items, Place, Source
 from tfops._core.tracing import name_of, traced, traced_once
 
-__all__ = ["KERNELS", "Gather", "Kernel", "Place", "Source", "kernel"]
+__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Place", "Source", "kernel"]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
 # The batch sizes that `Kernel.on_vectors` compiles for as they are.

@@ -11,7 +11,7 @@ from tfops._core.blocks import Source
 from tfops._core.indexing import on_host, sizes
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op
-from tfops._core.rows import innermost_splits, splits_of, with_innermost
+from tfops._core.rows import checked_splits, innermost_splits, lengths_of, splits_of, with_innermost
 from tfops._core.tracing import one_call
 
 
@@ -35,6 +35,23 @@ def as_padded(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(values, [*sizes(like)[:2], *sizes(values)[1:]])
 
 
+@on_host
+def padding_mask(x: tf.RaggedTensor, length: int | None = None, least: int = 0) -> tf.Tensor:
+    """Where the innermost rows of `x` lie, once padded to `length`, the longest or `least`."""
+    lengths = lengths_of(checked_splits("inputs", x.flat_values, innermost_splits(x)))
+    width = tf.reduce_max(tf.concat([lengths, [least]], 0))
+    if length is not None:
+        message = f"A row must have at most `length={length}` steps. Received: one of {{}}"
+        width = checks.require(tf.constant(length), width <= length, message, width)
+    _, width = checks.batch_size("inputs", tf.size(lengths), width)
+    return tf.ensure_shape(tf.range(width) < lengths[:, None], [lengths.shape[0], length])
+
+
+def pad_rows(values: tf.Tensor, mask: tf.Tensor, fill: Any = None) -> tf.Tensor:
+    """Put the flat `values` where `mask` is true, and `fill`, or zeros, elsewhere."""
+    return as_padded(Packing(mask).unpack(values, fill), mask)
+
+
 class Packing:
     """Drops the flat steps where `mask` is false, and puts results back in their places.
 
@@ -50,9 +67,12 @@ class Packing:
     def pack(self, values: tf.Tensor) -> tf.Tensor:
         return _packed(values, *self._layout)
 
-    def unpack(self, values: tf.Tensor) -> tf.Tensor:
-        """Masked steps get zeros."""
-        return _unpacked(values, *self._layout)
+    def unpack(self, values: tf.Tensor, fill: Any = None) -> tf.Tensor:
+        """Masked steps get `fill`, or zeros."""
+        if not fill:
+            return _unpacked(values, *self._layout)
+        step = tf.fill([1, *sizes(values)[1:]], tf.constant(fill, values.dtype))
+        return _filled(values, step, *self._layout)
 
     def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
         splits = on_host(tf.gather)(self._kept_before, innermost_splits(x))
@@ -90,3 +110,13 @@ def _unpacked(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
     if not x.dtype.is_floating:
         return on_host(_unpack)(x, *layout)
     return Op(_unpack, lambda g, _, *layout: _pack(g, *layout))(x, layout=layout)
+
+
+@one_call(1, 0, 1, 1)
+def _filled(x: tf.Tensor, step: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
+    def forward(x: tf.Tensor, step: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.concat([x, step], 0), places)
+
+    if not x.dtype.is_floating:
+        return on_host(forward)(x, step, *layout)
+    return Op(forward, lambda g, x, step, *layout: _pack(g, *layout))(x, layout=(step, *layout))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, scatter_sum
+from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.mode import warn_if_compiled
 from tfops._core.tracing import shared
 
@@ -84,3 +84,18 @@ def with_innermost(
     splits = tf.cast(splits, x.row_splits.dtype)
     splits.set_shape(x.row_splits.shape)
     return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+
+
+def outer_rows(x: tf.RaggedTensor) -> tf.RaggedTensor:
+    """The outer levels of nested rows, with the end of each innermost row as its value."""
+    return with_innermost(x, innermost_splits(x)[1:], None)
+
+
+def as_matrix(x: tf.Tensor) -> tf.Tensor:
+    """Flat values with one axis of features."""
+    return x if x.shape.rank == 2 else tf.reshape(x, [tf.shape(x)[0], x.shape[1:].num_elements()])
+
+
+def with_features(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Undo `as_matrix(like)` on the last axis of `x`."""
+    return x if like.shape.rank == 2 else tf.reshape(x, [*sizes(x)[:-1], *like.shape[1:]])

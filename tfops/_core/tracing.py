@@ -60,6 +60,8 @@ def one_call(*open_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
                     return graph(specs, tuple(options.items()), mode.current())(*tensors)
                 except tf.errors.InvalidArgumentError:
                     pass  # op by op, a failed check raises its message without the graph's noise
+                except (TypeError, SystemError):
+                    pass  # forward mode can raise these on a graph that a tape has already extended
             return body(*tensors, **options)
 
         return run

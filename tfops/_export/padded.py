@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.packing import Packing, as_padded, as_rows
+from tfops._core.packing import Packing, as_rows, pad_rows, padding_mask
 from tfops._core.rows import lengths_of
 
 
@@ -26,8 +26,7 @@ def tensors(name: str, x: Any) -> list[tuple[str, tf.Tensor]]:
     if not isinstance(x, tf.RaggedTensor):
         return [(name, x)]
     lengths = tf.cast(lengths_of(x.row_splits), tf.int32)
-    real = tf.range(tf.reduce_max(tf.pad(lengths, [[0, 1]]))) < lengths[:, None]
-    return [(name, as_padded(Packing(real).unpack(x.values), real)), (f"{name}_lengths", lengths)]
+    return [(name, pad_rows(x.values, padding_mask(x))), (f"{name}_lengths", lengths)]
 
 
 def assemble(name: str, spec: Any, given: Iterator[tf.Tensor]) -> Any:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfops._core import mode
 from tfops._core.precision import accumulator
+from tfops._keras.lost_masks import warn_if_mask_was_lost
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.callers import cloning_ragged_model, in_keras_step
 from tfops._keras.quirks.compiling import keep_uncompiled
@@ -58,6 +59,14 @@ class StepLayer(PenalisingLayer):
         self.supports_masking = True
         keep_uncompiled(self)
         self._cloned_from_ragged = cloning_ragged_model()
+        self._looked_for_mask = False
+
+    def _steps(self, inputs: Any, mask: Any) -> Steps:
+        steps = Steps(inputs, mask)
+        if steps.padded and mask is None and not self._looked_for_mask:
+            self._looked_for_mask = True
+            warn_if_mask_was_lost(self)
+        return steps
 
     def _features(self, shape: Shape, built_for: int | None = None) -> int:
         if len(shape) < 3 or shape[-1] is None:

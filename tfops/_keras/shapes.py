@@ -29,3 +29,8 @@ def split_shape(shape: Shape) -> tuple[Shape, Shape]:
     """The axes of the rows and steps, and those of one step."""
     first = max(last_open_axis(shape), 1) + 1
     return tuple(shape[:first]), tuple(shape[first:])
+
+
+def is_nested(x: Any) -> bool:
+    """Whether the symbolic batch `x` has ragged rows of rows."""
+    return is_ragged(x) and last_open_axis(x.shape) > 1

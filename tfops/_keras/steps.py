@@ -58,33 +58,6 @@ class Steps:
         return self._inputs.with_flat_values(values)
 
 
-def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
-    """Return `x` once it is known to have the rows and steps of `like`."""
-    rule = f"`{name}` must have the rows and steps of {like_name}"
-    ranks = [y.ragged_rank if isinstance(y, tf.RaggedTensor) else 0 for y in (x, like)]
-    if ranks[0] != ranks[1] or x.shape.rank < 2:
-        forms = ["ragged" if rank else "dense" for rank in ranks]
-        raise ValueError(
-            f"{rule}. Received: {forms[0]} shape {x.shape} for {forms[1]} shape {like.shape}"
-        )
-    if not ranks[0]:
-        if x.shape[:2].is_fully_defined() and x.shape[:2].as_list() == like.shape[:2].as_list():
-            return x
-        found, wanted = tf.shape(x)[:2], tf.shape(like)[:2]
-        fits = tf.reduce_all(tf.equal(found, wanted))
-        return checks.require(x, fits, rule + ". Received: {} for {}", found, wanted)
-    found, wanted = (
-        tf.concat([tf.cast(splits, tf.int64) for splits in y.nested_row_splits], 0)
-        for y in (x, like)
-    )
-    # Joined both ways round, they compare without an error of TensorFlow's if their sizes differ.
-    fits = tf.equal(tf.size(found), tf.size(wanted)) & tf.reduce_all(
-        tf.equal(tf.concat([found, wanted], 0), tf.concat([wanted, found], 0))
-    )
-    message = rule + ". Received: row splits {} for {}"
-    return x.with_flat_values(checks.require(x.flat_values, fits, message, found, wanted))
-
-
 def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:
     ragged = isinstance(inputs, tf.RaggedTensor)
     if mask.shape.rank != (inputs.ragged_rank + 1 if ragged else 2):
@@ -92,7 +65,7 @@ def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:
             "`mask` must have shape [rows, steps]; nested rows must be ragged. "
             f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
         )
-    mask = tf.cast(same_steps("mask", mask, inputs, "the input"), tf.bool)
+    mask = tf.cast(checks.same_steps("mask", mask, inputs, "the input"), tf.bool)
     if not ragged:
         return mask
     with tf.control_dependencies(

@@ -22,3 +22,14 @@ class Wrapper(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+class Proxy(Wrapper):
+    """A wrapper that is called, and built, with the arguments of its layer."""
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        """The wrapped layer's config holds the shapes."""
+        return {"built": True} if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.build()

@@ -9,6 +9,7 @@ from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
 from tfops._core.rows import (
+    as_matrix,
     checked_splits,
     innermost_splits,
     lengths_of,
@@ -19,10 +20,11 @@ from tfops._core.rows import (
 from tfops._core.sums import row_sums
 from tfops._core.tracing import one_call, shared
 
-POOL_TYPES = ("sum", "average", "sqrt", "max", "first", "last")
+POOL_TYPES = ("sum", "average", "mean", "sqrt", "max", "first", "last")
 
 
 def pool(x: tf.RaggedTensor, pool_type: str, pad_value: float) -> tf.Tensor | tf.RaggedTensor:
+    pool_type = "average" if pool_type == "mean" else pool_type
     # As text, since a NaN would never equal the one that an earlier call was traced for.
     options = {"pool_type": pool_type, "pad_value": repr(pad_value)}
     return with_innermost(x, _pool_rows(x.flat_values, innermost_splits(x), **options), None)
@@ -30,12 +32,10 @@ def pool(x: tf.RaggedTensor, pool_type: str, pad_value: float) -> tf.Tensor | tf
 
 @one_call(1, 1)
 def _pool_rows(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: str) -> tf.Tensor:
-    splits, features = checked_splits("x", x, splits), x.shape[1:]
-    values = tf.reshape(x, [tf.shape(x)[0], features.num_elements()])
-    pooled = Op(_forward, _backward)(
-        values, layout=(splits,), pool_type=pool_type, pad_value=float(pad_value)
-    )
-    return tf.reshape(pooled, [tf.size(splits) - 1, *features])
+    layout = (checked_splits("x", x, splits),)
+    options = {"pool_type": pool_type, "pad_value": float(pad_value)}
+    pooled = Op(_forward, _backward)(as_matrix(x), layout=layout, **options)
+    return tf.reshape(pooled, [tf.size(splits) - 1, *x.shape[1:]])
 
 
 @on_host

@@ -1,19 +1,35 @@
 """Keras 3 layers on the TensorFlow backend."""
 
+from tfops.layers._on_padded import OnPadded
 from tfops.layers._per_step import PerStep
 from tfops.layers._ragged_reshape import RaggedReshape
 from tfops.layers._sequence_conv import SequenceConv
+from tfops.layers._sequence_expand import SequenceExpand
 from tfops.layers._sequence_pool import SequencePool
+from tfops.layers._sequence_positions import SequencePositions
+from tfops.layers._sequence_softmax import SequenceSoftmax
+from tfops.layers._sequence_top_k import SequenceTopK
+from tfops.layers._sequence_window_pool import SequenceWindowPool
 from tfops.layers._shuffle_channel import ShuffleChannel
 from tfops.layers._spectral_norm import SpectralNorm
+from tfops.layers._to_padded import ToPadded
+from tfops.layers._to_ragged import ToRagged
 from tfops.layers._tree_conv import TreeConv
 
 __all__ = [
+    "OnPadded",
     "PerStep",
     "RaggedReshape",
     "SequenceConv",
+    "SequenceExpand",
     "SequencePool",
+    "SequencePositions",
+    "SequenceSoftmax",
+    "SequenceTopK",
+    "SequenceWindowPool",
     "ShuffleChannel",
     "SpectralNorm",
+    "ToPadded",
+    "ToRagged",
     "TreeConv",
 ]

@@ -1,18 +1,31 @@
 """Running an ordinary layer on every step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfops._core import checks
 from tfops._core.indexing import first_rows
+from tfops._keras.advice import check_for_per_step
 from tfops._keras.base import StepLayer, register
+from tfops._keras.lost_masks import makes_mask
 from tfops._keras.quirks.building import build_by_call
+from tfops._keras.quirks.masks import masks_of
 from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
-from tfops._keras.steps import Steps
 from tfops._keras.wrapper import Wrapper, check_layer
+
+_NO_STATISTICS = (
+    keras.layers.Activation,
+    keras.layers.Add,
+    keras.layers.Concatenate,
+    keras.layers.Dense,
+    keras.layers.Dropout,
+    keras.layers.Multiply,
+)
 
 
 @register
@@ -24,10 +37,11 @@ class PerStep(Wrapper, StepLayer):
     step leaves its state as it was.
 
     Args:
-        layer: A layer with one input and one output, `[steps, features...]`.
+        layer: A layer with one output, and one input or a list of them: `[steps, features...]`.
 
     Shapes:
-        Ragged or padded `[rows, steps, features...]` gives `[rows, steps, outputs...]`.
+        Ragged or padded `[rows, steps, features...]` gives `[rows, steps, outputs...]`. Several
+        inputs must have the same rows, and a mask on any of them holds for all.
 
     >>> x = tf.RaggedTensor.from_row_lengths(tf.ones([3, 8]), [1, 2])
     >>> tfops.layers.PerStep(keras.layers.Dense(4))(x).shape
@@ -39,51 +53,107 @@ class PerStep(Wrapper, StepLayer):
         super().__init__(**{"autocast": False, **kwargs})
         self.layer = check_layer(layer)
         self._takes_training = takes_training(layer)
-        if getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking):
+        if makes_mask(layer):
             raise ValueError(
                 "`layer` must not make a mask, which would be lost; call it directly instead. "
                 f"Received: the {type(layer).__name__} `{layer.name}`"
             )
 
-    def build(self, input_shape: Shape) -> None:
-        build_by_call(self.layer, (None, *split_shape(input_shape)[1]))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 or ("inputs" not in kwargs and not args):
+            check_for_per_step(self.layer)
+            raise ValueError(
+                f"`{self.name}` must be called on one tensor or one list of them. "
+                f"Received: {len(args)} positional arguments"
+            )
+        return super().__call__(*args, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        shapes = keras.tree.map_shape_structure(_step_shape, input_shape)
+        ranks = keras.tree.flatten(keras.tree.map_shape_structure(len, shapes))
+        if max(ranks) <= 2:
+            check_for_per_step(self.layer)
+        build_by_call(self.layer, shapes)
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        steps = Steps(inputs, mask)
-        values = steps.rows.flat_values
-        counts = values.dtype.is_floating or self.layer.weights  # a lookup has no statistics
+        first, *others = keras.tree.flatten(inputs)
+        steps = self._steps(first, _shared_mask(inputs, mask, check=True))
+        others = [steps.select(checks.same_steps("inputs", x, first, "the first")) for x in others]
+        flat = [x.flat_values for x in (steps.rows, *others)]
         # Keras passes `training` down by itself, but not in version 3.9's `stateless_call`.
         passed = {"training": training} if training is not None and self._takes_training else {}
-        values = (
-            self._guarded(values, passed) if counts else self._one(self.layer(values, **passed))
-        )
+
+        def run(flat: list[tf.Tensor]) -> tf.Tensor:
+            return self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
+
+        values = self._guarded(run, flat) if self._may_count_steps(flat) else run(flat)
         self._penalise(steps.rows.with_flat_values(values))
         return steps.restore(values)
 
-    def _guarded(self, x: tf.Tensor, passed: dict[str, Any]) -> tf.Tensor:
+    def _may_count_steps(self, flat: list[tf.Tensor]) -> bool:
+        """A lookup has no statistics, nor have some of Keras's own layers."""
+        if type(self.layer) in _NO_STATISTICS and self.layer.activity_regularizer is None:
+            return isinstance(getattr(self.layer, "activation", None), keras.Layer)
+        return any(x.dtype.is_floating for x in flat) or bool(self.layer.weights)
+
+    def _guarded(self, run: Callable[..., tf.Tensor], flat: list[tf.Tensor]) -> tf.Tensor:
         """Statistics over no steps are NaN, so show the layer a stand-in, which leaves no trace."""
-        count, rank = tf.shape(x)[0], x.shape.rank
-        filler = {"constant_values": 1} if x.dtype.is_floating else {}
-        padded = tf.pad(x, [[0, tf.maximum(1 - count, 0)]] + [[0, 0]] * (rank - 1), **filler)
-        padded.set_shape([None, *x.shape[1:]])
+        count = tf.shape(flat[0])[0]
+
+        def at_least_one(x: tf.Tensor) -> tf.Tensor:
+            filler = {"constant_values": 1} if x.dtype.is_floating else {}
+            paddings = [[0, tf.maximum(1 - count, 0)]] + [[0, 0]] * (x.shape.rank - 1)
+            padded = tf.pad(x, paddings, **filler)
+            padded.set_shape([None, *x.shape[1:]])
+            return padded
+
         with OnlyIf(count > 0) as scope:
-            y = self._one(self.layer(padded, **passed))
+            y = run(list(map(at_least_one, flat)))
         for loss in scope.losses:
             self.add_loss(loss)
         return first_rows(y, count)
 
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        outer, step = split_shape(input_shape)
-        return (*outer, *self.layer.compute_output_shape((None, *step))[1:])
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return _shared_mask(inputs, mask, check=False)
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        outers: list[Shape] = []
+        keras.tree.map_shape_structure(lambda x: outers.append(split_shape(x)[0]), input_shape)
+        shapes = keras.tree.map_shape_structure(_step_shape, input_shape)
+        return (*outers[0], *self.layer.compute_output_shape(shapes)[1:])
 
     def compute_output_spec(
         self, inputs: Any, mask: Any = None, training: bool | None = None
     ) -> keras.KerasTensor:
-        outer, step = split_shape(inputs.shape)
-        spec = self._one(self.layer(keras.KerasTensor((None, *step), inputs.dtype)))
-        return keras.KerasTensor((*outer, *spec.shape[1:]), spec.dtype, ragged=is_ragged(inputs))
+        first = keras.tree.flatten(inputs)[0]
+        steps = keras.tree.map_structure(
+            lambda x: keras.KerasTensor(_step_shape(x.shape), x.dtype), inputs
+        )
+        spec = self._one(self.layer(steps))
+        shape = (*split_shape(first.shape)[0], *spec.shape[1:])
+        return keras.KerasTensor(shape, spec.dtype, ragged=is_ragged(first))
 
     def _one(self, outputs: Any) -> Any:
         if not (tf.is_tensor(outputs) or isinstance(outputs, keras.KerasTensor)):
             raise ValueError(f"`layer` must return one tensor. Received: {outputs}")
         return outputs
+
+
+def _step_shape(shape: Shape) -> Shape:
+    return (None, *split_shape(shape)[1])
+
+
+def _shared_mask(inputs: Any, masks: Any, check: bool) -> Any:
+    """The first mask that any of the inputs has. With `check`, the others must equal it."""
+    if not keras.tree.is_nested(inputs):
+        return masks
+    first, *others = [x for x in masks_of(inputs, masks) if x is not None] or [None]
+    for other in others if check else ():
+        if other is not first:
+            other = checks.same_steps("mask", other, first, "the first input's")
+            a, b = (tf.cast(getattr(x, "flat_values", x), tf.bool) for x in (first, other))
+            unlike = tf.reduce_sum(tf.cast(tf.not_equal(a, b), tf.int32))
+            message = "The inputs must have the same mask. Received: masks that differ at {} steps"
+            a = checks.require(a, tf.equal(unlike, 0), message, unlike)
+            first = first.with_flat_values(a) if is_ragged(first) else a
+    return first

@@ -6,18 +6,17 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
-from tfops._core.packing import Packing, as_padded
 from tfops._keras.base import for_layer, register
 from tfops._keras.filter_layer import FilterLayer
-from tfops._keras.quirks.masks import comes_later
 from tfops._keras.shapes import Shape
-from tfops._keras.steps import Steps
-from tfops._ops.conv.window import PADDINGS, check_window, place_window
+from tfops._keras.window_layer import WindowLayer, single
+from tfops._ops.conv import group_width
+from tfops._ops.window import PADDINGS, check_window, place_window
 
 
 @register
-class SequenceConv(FilterLayer):
-    """`Conv1D` applied to each row alone, with the same `[kernel_size, features, filters]` kernel.
+class SequenceConv(FilterLayer, WindowLayer):
+    """`Conv1D` applied to each row alone, with the same kernel.
 
     Args:
         filters: The number of output features.
@@ -26,6 +25,8 @@ class SequenceConv(FilterLayer):
         padding: `"same"`, `"causal"` or `"valid"`, under which a row shorter than the window
             becomes empty.
         dilation_rate: The distance between the steps of a window.
+        groups: Into how many runs the features and the filters are cut. Each run of filters reads
+            its own run of features, so as many groups as features is depthwise.
         context_start: The offset of a window's first step, in place of `padding`. PaddlePaddle's
             layer uses `-(kernel_size // 2)`.
         padding_trainable: Whether to read a third weight, `padding_data`, outside each row in
@@ -35,7 +36,8 @@ class SequenceConv(FilterLayer):
     Shapes:
         Ragged `[rows, (steps), features]` gives ragged `[rows, (new steps), filters]`, and rows may
         be nested. Padded input gives padded output and a mask. Real steps stay in their places,
-        unless the rows shrink, when they move to the front.
+        unless the rows shrink, when they move to the front. The kernel is
+        `[kernel_size, features / groups, filters]`.
 
     >>> x = tf.RaggedTensor.from_row_lengths(tf.ones([7, 8]), [5, 0, 2])
     >>> y = tfops.layers.SequenceConv(16, 3, strides=2, activation="relu")(x)
@@ -51,6 +53,7 @@ class SequenceConv(FilterLayer):
         strides: int = 1,
         padding: str = "same",
         dilation_rate: int = 1,
+        groups: int = 1,
         context_start: int | None = None,
         padding_trainable: bool = False,
         activation: Any = None,
@@ -78,8 +81,9 @@ class SequenceConv(FilterLayer):
         )
         self.filters = checks.integer("filters", filters, 1)
         self._outputs = (self.filters,)
+        self.groups = self.filters // group_width(groups, self.filters, "`filters`")
         self.padding = checks.choice("padding", padding, PADDINGS)
-        sizes = map(_single, (kernel_size, strides, dilation_rate))
+        sizes = map(single, (kernel_size, strides, dilation_rate))
         window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
         if context_start is not None and padding != "same":
             raise ValueError(
@@ -100,7 +104,7 @@ class SequenceConv(FilterLayer):
 
     def build(self, input_shape: Shape) -> None:
         features = self._features(input_shape)
-        shape = (self.kernel_size, features, self.filters)
+        shape = (self.kernel_size, group_width(self.groups, features, "the features"), self.filters)
         self._add_kernel_and_bias(shape, self.kernel_initializer)
         self.padding_data = None
         if self.padding_trainable:
@@ -110,8 +114,8 @@ class SequenceConv(FilterLayer):
             )
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        self._features(inputs.shape, self.kernel.shape[1])
-        steps = Steps(checks.floats("inputs", inputs), mask)
+        self._features(inputs.shape, self.kernel.shape[1] * self.groups)
+        steps = self._steps(checks.floats("inputs", inputs), mask)
         if steps.rows.flat_values.shape.rank != 2:
             raise ValueError(
                 f"The input of `{self.name}` must have one axis of features; nested rows must be "
@@ -128,35 +132,13 @@ class SequenceConv(FilterLayer):
                 context_stride=self.strides,
                 dilation=self.dilation_rate,
                 padding=self.padding if self.context_start is None else None,
+                groups=self.groups,
             )
-        outputs = self._activate(outputs, training)
-        if self._window.keeps_lengths:
-            return steps.restore(outputs.flat_values)
-        if not steps.padded:
-            return outputs
-        places = self._output_mask(inputs, mask)
-        return as_padded(Packing(places).unpack(outputs.flat_values), places)
-
-    def _output_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        """Where the real outputs of a padded batch lie, when its rows shrink."""
-        rows, steps = checks.padded_size("inputs", inputs)
-        real = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-        lengths = self._window.output_length(tf.reduce_sum(tf.cast(real, tf.int32), 1))
-        places = tf.range(self._window.output_length(steps)) < lengths[:, None]
-        known = None if inputs.shape[1] is None else self._window.output_length(inputs.shape[1])
-        return tf.ensure_shape(places, [inputs.shape[0], known])
-
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if mask is None or self._window.keeps_lengths:
-            return mask
-        if comes_later(inputs) or isinstance(inputs, tf.RaggedTensor):
-            return None
-        return self._output_mask(inputs, mask)
+        return self._restore(self._activate(outputs, training), steps, inputs, mask)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         *outer, steps, _ = input_shape
-        steps = None if steps is None else self._window.output_length(steps)
-        return (*outer, steps, *self._activated(self._outputs).shape[1:])
+        return (*outer, self._output_steps(steps), *self._activated(self._outputs).shape[1:])
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -166,11 +148,7 @@ class SequenceConv(FilterLayer):
             "strides": self.strides,
             "padding": self.padding,
             "dilation_rate": self.dilation_rate,
+            "groups": self.groups,
             "context_start": self.context_start,
             "padding_trainable": self.padding_trainable,
         }
-
-
-def _single(value: Any) -> Any:
-    """Conv1D also takes, and reports, its sizes as tuples of one."""
-    return value[0] if isinstance(value, tuple | list) and len(value) == 1 else value

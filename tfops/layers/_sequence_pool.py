@@ -7,8 +7,7 @@ import keras
 from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import StepLayer, for_layer, register
-from tfops._keras.shapes import Shape, is_ragged, last_open_axis, split_shape
-from tfops._keras.steps import Steps
+from tfops._keras.shapes import Shape, is_nested, split_shape
 from tfops._ops.pool import POOL_TYPES
 
 
@@ -17,8 +16,8 @@ class SequencePool(StepLayer):
     """Reduce the real steps of each row, or the nodes of each tree, to one.
 
     Args:
-        pool_type: `"max"`, `"sum"`, `"average"`, `"sqrt"` (the sum over the root of the length),
-            `"first"` or `"last"`.
+        pool_type: `"max"`, `"sum"`, `"average"` or `"mean"`, `"sqrt"` (the sum over the root of the
+            length), `"first"` or `"last"`.
         pad_value: The result for an empty row.
 
     Shapes:
@@ -30,6 +29,8 @@ class SequencePool(StepLayer):
     [[3.0], [0.0]]
     """
 
+    _uses_up_mask = True
+
     def __init__(self, pool_type: str = "max", *, pad_value: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pool_type = checks.choice("pool_type", pool_type, POOL_TYPES)
@@ -39,7 +40,7 @@ class SequencePool(StepLayer):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        rows = Steps(inputs, mask).rows
+        rows = self._steps(inputs, mask).rows
         with for_layer(training):
             outputs = raw.sequence_pool(rows, self.pool_type, pad_value=self.pad_value)
         self._penalise(outputs)
@@ -56,9 +57,8 @@ class SequencePool(StepLayer):
     def compute_output_spec(
         self, inputs: Any, mask: Any = None, training: bool | None = None
     ) -> keras.KerasTensor:
-        ragged = is_ragged(inputs) and last_open_axis(inputs.shape) > 1
         shape = self.compute_output_shape(inputs.shape)
-        return keras.KerasTensor(shape, inputs.dtype, ragged=ragged)
+        return keras.KerasTensor(shape, inputs.dtype, ragged=is_nested(inputs))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "pool_type": self.pool_type, "pad_value": self.pad_value}

@@ -297,13 +297,6 @@ class SpectralNorm(Normalising, PenalisingLayer):
                 f"Received: other weights ({error})"
             ) from None
 
-    def get_build_config(self) -> dict[str, Any] | None:
-        """The wrapped layer's config holds the shapes."""
-        return {"built": True} if self.built else None
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        self.build()
-
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         del config["dtype"]

@@ -12,9 +12,8 @@ from tfops._core import checks
 from tfops._core.packing import as_rows
 from tfops._keras.base import for_layer, register
 from tfops._keras.filter_layer import FilterLayer
-from tfops._keras.quirks.masks import comes_later, first_mask
+from tfops._keras.quirks.masks import comes_later, masks_of
 from tfops._keras.shapes import Shape
-from tfops._keras.steps import Steps, same_steps
 from tfops._ops.tree.conv import check_options
 from tfops._ops.tree.links import check_edge_set, node_mask
 from tfops._ops.tree.validation import keep_numbering
@@ -103,12 +102,12 @@ class TreeConv(FilterLayer):
         self._check_ranks(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
         nodes, links = inputs
         self._features(nodes.shape, self.kernel.shape[0])
-        mask = self._node_mask(inputs, first_mask(nodes, mask))
-        steps = Steps(checks.floats("nodes", nodes), mask)
+        mask = self._node_mask(inputs, masks_of(nodes, mask)[0])
+        steps = self._steps(checks.floats("nodes", nodes), mask)
         edge_set, parents = (links, None) if links.shape.rank == 3 else (None, links)
         if parents is not None:
             if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
-                parents = same_steps("parents", parents, nodes, "the nodes")
+                parents = checks.same_steps("parents", parents, nodes, "the nodes")
                 parents = steps.select(keep_numbering(parents, mask))
             parents = as_rows(parents)
         with for_layer(training):
@@ -130,7 +129,7 @@ class TreeConv(FilterLayer):
         if comes_later(nodes):
             return None
         if mask is not None:
-            mask = tf.cast(same_steps("mask", mask, nodes, "the nodes"), tf.bool)
+            mask = tf.cast(checks.same_steps("mask", mask, nodes, "the nodes"), tf.bool)
         return node_mask(nodes, check_edge_set(links), mask)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:

@@ -2,7 +2,12 @@
 
 from tfops.raw._reshape import reshape
 from tfops.raw._sequence_conv import sequence_conv
+from tfops.raw._sequence_expand import sequence_expand
 from tfops.raw._sequence_pool import sequence_pool
+from tfops.raw._sequence_positions import sequence_positions
+from tfops.raw._sequence_softmax import sequence_softmax
+from tfops.raw._sequence_top_k import sequence_top_k
+from tfops.raw._sequence_window_pool import sequence_window_pool
 from tfops.raw._shuffle_channel import shuffle_channel
 from tfops.raw._spectral_norm import operator_norm, spectral_norm
 from tfops.raw._tree_conv import ragged_tree_conv, tree_conv
@@ -12,7 +17,12 @@ __all__ = [
     "ragged_tree_conv",
     "reshape",
     "sequence_conv",
+    "sequence_expand",
     "sequence_pool",
+    "sequence_positions",
+    "sequence_softmax",
+    "sequence_top_k",
+    "sequence_window_pool",
     "shuffle_channel",
     "spectral_norm",
     "tree_conv",

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.tracing import no_autograph
-from tfops._ops.conv import convolve
-from tfops._ops.conv.window import check_window, place_window
+from tfops._ops.conv import convolve, group_width
+from tfops._ops.window import check_window, place_window
 
 
 @no_autograph
@@ -21,6 +21,7 @@ def sequence_conv(
     context_stride: int = 1,
     dilation: int = 1,
     padding: str | None = None,
+    groups: int = 1,
 ) -> tf.RaggedTensor:
     """Convolve each innermost row of a ragged batch on its own.
 
@@ -29,7 +30,7 @@ def sequence_conv(
 
     Args:
         x: `[rows, (steps), features]`, or nested rows such as `[rows, (sentences), (steps), ...]`.
-        filter: `[context_length * features, filters]`.
+        filter: `[context_length * features / groups, filters]`.
         padding_data: `[up + down, features]`, read outside a row in place of zeros, where
             `up = max(0, -context_start)` and
             `down = max(0, context_start + (context_length - 1) * dilation)`. In a row of `n` steps,
@@ -42,6 +43,8 @@ def sequence_conv(
         dilation: The distance between the steps of a window.
         padding: `"same"`, `"causal"` or `"valid"`, to place the windows as Keras's Conv1D does, in
             place of `context_start`. `"valid"` drops the windows that overrun a row.
+        groups: Into how many runs the features and the filters are cut. Each run of filters reads
+            its own run of features.
 
     Returns:
         `[rows, (ceil(steps / context_stride)), filters]`, or fewer steps with `"valid"`.
@@ -61,11 +64,13 @@ def sequence_conv(
     window = place_window(window, context_start, padding)
     features = x.shape[-1]
     filter = checks.weights("filter", filter, x.dtype)
-    if filter.shape.rank != 2 or filter.shape[0] != window.size * features or not filter.shape[1]:
+    width = group_width(groups, features, "the features")
+    if filter.shape.rank != 2 or filter.shape[0] != window.size * width or not filter.shape[1]:
         raise ValueError(
-            "`filter` must have shape [context_length * features, filters], here "
-            f"[{window.size} * {features}, filters]. Received: shape {filter.shape}"
+            "`filter` must have shape [context_length * features of a group, filters], here "
+            f"[{window.size} * {width}, filters]. Received: shape {filter.shape}"
         )
+    group_width(groups, filter.shape[1], "the filters")
     if padding_data is not None:
         padding_data = checks.weights("padding_data", padding_data, x.dtype)
         if window.up + window.down == 0:

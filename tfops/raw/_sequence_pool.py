@@ -15,8 +15,8 @@ def sequence_pool(
 
     Args:
         x: `[rows, (steps), features...]`, or nested rows: `[rows, (sentences), (steps), ...]`.
-        pool_type: `"sum"`, `"average"`, `"sqrt"` (the sum over the root of the length), `"max"`,
-            `"first"` or `"last"`. Steps that tie for the maximum share its gradient equally.
+        pool_type: `"sum"`, `"average"` or `"mean"`, `"sqrt"` (the sum over the root of the length),
+            `"max"`, `"first"` or `"last"`. Steps that tie for the maximum share its gradient.
         pad_value: The result for an empty row.
 
     Returns:

@@ -1,22 +1,32 @@
 """What Keras's own functions know and don't pass on, read from the call that is in progress."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 
-def _arguments_of(*functions: str) -> dict[str, Any]:
-    """Those of the innermost of Keras's `functions` that is running in this thread."""
+def _calls_of(*functions: str) -> Iterator[dict[str, Any]]:
+    """The arguments of those of Keras's `functions` that run in this thread, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "").split(".")
         if module[0] == "keras" and "callbacks" in module:
             break  # what a callback does is its own affair
         if module[0] == "keras" and frame.f_code.co_name in functions:
-            return dict(frame.f_locals)
+            yield dict(frame.f_locals)
         frame = frame.f_back
-    return {}
+
+
+def _arguments_of(*functions: str) -> dict[str, Any]:
+    return next(_calls_of(*functions), {})
+
+
+def running_models() -> list[keras.Model]:
+    """The Functional and Sequential models whose `call` is in progress, innermost first."""
+    owners = (arguments.get("self") for arguments in _calls_of("call"))
+    return [x for x in owners if isinstance(x, keras.Model)]
 
 
 def fit_has_class_weight() -> bool:

@@ -1,8 +1,15 @@
-"""Reading masks where Keras doesn't hand them over."""
+"""Reading and passing on masks where Keras doesn't."""
 
+import contextlib
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+
+from tfops._keras.quirks.copying import is_graph
+from tfops._keras.quirks.sublayers import walk
+from tfops._keras.wrapper import Proxy
 
 
 class _MaskReader(keras.Layer):
@@ -19,16 +26,72 @@ def mask_of(x: Any) -> Any:
     return _MaskReader(name="mask_reader", autocast=False)(x)
 
 
-def first_mask(first_input: Any, masks: Any) -> Any:
-    """The mask of the first of a layer's inputs, from the `masks` passed to its `call`.
+class _MaskWriter(keras.Layer):
+    """Keras gives an output that has no mask the one that its layer computes."""
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        return inputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return self.given
+
+
+def with_mask(x: Any, mask: Any) -> Any:
+    """Give the fresh tensor `x` a mask."""
+    writer = _MaskWriter(name="mask_writer", autocast=False)
+    writer.given = mask
+    return writer(x)
+
+
+def masks_of(inputs: Any, masks: Any) -> list[Any]:
+    """The mask of each of a layer's inputs, from the `masks` passed to its `call`.
 
     A Functional model replays the masks that it was built with. Where a layer has a mask only for
     real tensors, that is `[None, None]`, which hides the one on the tensor.
     """
+    inputs = keras.tree.flatten(inputs)
     if masks is None:
-        return None
-    mask = keras.tree.flatten(masks)[0]
-    return mask_of(first_input) if mask is None else mask
+        return [None] * len(inputs)
+    given = (keras.tree.flatten(masks) + [None] * len(inputs))[: len(inputs)]
+    return [
+        mask_of(x) if mask is None and not comes_later(x) else mask
+        for x, mask in zip(inputs, given, strict=True)
+    ]
+
+
+def mask_keywords(signature: inspect.Signature) -> dict[str, str]:
+    """For each parameter of a `call`, the parameter that takes its mask, if it has one.
+
+    Keras itself fills in `mask` only when there is one tensor argument, so an LSTM that is given an
+    `initial_state` gets none.
+    """
+    names = list(signature.parameters)
+    keywords = {name: f"{name}_mask" for name in names if f"{name}_mask" in names}
+    return {names[0]: "mask", **keywords} if "mask" in names else keywords
+
+
+def pass_masks_on(layer: keras.Layer) -> None:
+    """Keras 3.16's recurrent layers compute their output's mask, but say that they don't."""
+    for _, x in walk(layer):
+        if _is_recurrent(x):
+            x.supports_masking = True
+
+
+def _is_recurrent(layer: keras.Layer) -> bool:
+    if isinstance(layer, Proxy):
+        return _is_recurrent(layer.layer)
+    return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
+
+
+@contextlib.contextmanager
+def without_mask_warning(layer: keras.Layer) -> Iterator[None]:
+    """Keras 3.16 warns that a model doesn't support masking, though its layers get the mask."""
+    supported = layer.supports_masking
+    layer.supports_masking = supported or isinstance(layer, keras.Sequential) or is_graph(layer)
+    try:
+        yield
+    finally:
+        layer.supports_masking = supported
 
 
 def comes_later(x: Any) -> bool:

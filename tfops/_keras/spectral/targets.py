@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.quirks import lora
 from tfops._keras.quirks.sublayers import own_weights, walk
-from tfops._keras.wrapper import Wrapper
+from tfops._keras.wrapper import Proxy
 
 TRANSPOSED = (
     keras.layers.Conv1DTranspose,
@@ -36,7 +36,7 @@ _OUTPUT_AXES: dict[Any, Callable[[keras.Layer, keras.Variable], Sequence[int]]] 
 }
 
 
-class Normalising(Wrapper):
+class Normalising(Proxy):
     """A layer that looks after the norms of its own sublayers, which a search leaves alone."""
 
 

@@ -4,26 +4,32 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host
+from tfops._core import checks
 from tfops._core.kernel import Source
 from tfops._core.op import Op
-from tfops._core.rows import checked_splits, innermost_splits, lengths_of, splits_of, with_innermost
+from tfops._core.rows import checked_splits, innermost_splits, with_innermost
 from tfops._core.tracing import one_call
 from tfops._ops.conv import direct, winograd
-from tfops._ops.conv.window import Window
+from tfops._ops.window import Window, output_splits
+
+
+def group_width(groups: Any, channels: int, what: str) -> int:
+    """How many of the `channels` each group has."""
+    if channels % checks.integer("groups", groups, 1):
+        raise ValueError(f"`groups` must divide {what}. Received: groups={groups} for {channels}")
+    return channels // int(groups)
 
 
 def convolve(
     x: tf.RaggedTensor, filter: tf.Tensor, padding: tf.Tensor | None, window: Window
 ) -> tf.RaggedTensor:
-    """`filter` is `[size * features, filters]`."""
+    """`filter` is `[size * features of a group, filters]`."""
     shape = (x.shape[-1], filter.shape[1])
-    overhead = winograd.overhead(window, shape, x.dtype) if padding is None else None
+    simple = padding is None and filter.shape[0] == window.size * shape[0]
+    overhead = winograd.overhead(window, shape, x.dtype) if simple else None
     tensors = (x.flat_values, innermost_splits(x), filter, *([] if padding is None else [padding]))
     values, splits = _convolve(*tensors, window=window, overhead=overhead)
-    if window.keeps_lengths:
-        return x.with_flat_values(values)
-    return with_innermost(x, values, splits)
+    return x.with_flat_values(values) if window.keeps_lengths else with_innermost(x, values, splits)
 
 
 @one_call(1, 1, 0, 0)
@@ -36,10 +42,10 @@ def _convolve(
     overhead: float | None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     splits = checked_splits("x", x, splits)
-    filter = tf.reshape(filter, [window.size, x.shape[1], filter.shape[1]])
+    filter = tf.reshape(filter, [window.size, filter.shape[0] // window.size, filter.shape[1]])
     op = Op(_forward, _backward)
     values = op(x, filter, *padding, layout=(splits,), window=window, overhead=overhead)
-    return values, splits if window.keeps_lengths else _output_splits(splits, window)
+    return values, output_splits(splits, window)
 
 
 # Both passes make the `Source` before they branch, so that the graph optimizer shares one copy.
@@ -67,8 +73,3 @@ def _cheaper(
         lambda: tiles(*arguments, window=window),
         lambda: product(*arguments, window=window),
     )
-
-
-@on_host
-def _output_splits(splits: tf.Tensor, window: Window) -> tf.Tensor:
-    return splits_of(window.output_length(lengths_of(splits)))

@@ -1,18 +1,18 @@
 """The sequence convolution as one product of the windows and the filter.
 
-`x` holds the flat values, and `filter` is `[size, features, filters]`. The other arguments are the
-trainable padding, if there is any, and the row splits.
+`x` holds the flat values, and `filter` is `[size, features of a group, filters]`. The other
+arguments are the trainable padding, if there is any, and the row splits.
 """
 
 import numpy as np
 import tensorflow as tf
 
 from tfops._core.indexing import on_host
-from tfops._core.kernel import Gather, Source, kernel
+from tfops._core.kernel import Gather, Items, Source, kernel
 from tfops._core.precision import widened
-from tfops._core.rows import lengths_of, slots_of, splits_of, spread
 from tfops._core.sums import CHUNK, few_sums, outer_total
-from tfops._ops.conv.window import Reads, Window
+from tfops._ops.conv import grouped
+from tfops._ops.window import Window, reads_of_outputs, reads_of_steps
 
 MULTIPLY_FIRST = 2  # from this many times more features than filters
 
@@ -36,7 +36,9 @@ def backward(
     readers = _readers(splits, x.total, tf.shape(g)[0], window)
     # Zero times an unread NaN would spoil the filter's gradient, so such a step is read as zeros.
     steps = x.values if window.reads_every_step else Gather(x, _read(readers, tf.shape(g)[0]))
-    d_x, d_filter = _conv_gradient.map([Gather(Source.of(g), readers), steps], filter, summed=True)
+    whole = filter.shape[1] == x.values.shape[1]
+    gradients = _gradients if whole else grouped.gradients
+    d_x, d_filter = gradients([Gather(Source.of(g), readers), steps], filter)
     if len(others) == 1:
         return [d_x, d_filter]
     # Many outputs read each row of the padding, so what those receive are sums.
@@ -45,7 +47,7 @@ def backward(
     sums = few_sums(each_tap, cells, (rows + 1) * window.size, max(CHUNK, rows))
     received = tf.reshape(tf.cast(sums, g.dtype), [rows + 1, window.size, g.shape[1]])[:rows]
     read = Gather(Source.of(padding), _read_padding(cells, rows))
-    d_padding, through_padding = _conv_gradient.map([received, read], filter, summed=True)
+    d_padding, through_padding = gradients([received, read], filter)
     return [d_x, d_filter + through_padding, d_padding]
 
 
@@ -66,6 +68,8 @@ def _read_padding(cells: tf.Tensor, rows: int) -> tf.Tensor:
 def _apply(source: Source, taps: tf.Tensor, filter: tf.Tensor, window: Window) -> tf.Tensor:
     """Gather the windows and multiply, or the other way round if that moves far fewer values."""
     size, features, filters = filter.shape
+    if features != source.values.shape[1]:
+        return grouped.apply(Gather(source, taps), filter)
     if features < MULTIPLY_FIRST * filters or window.stride > 1:
         return _conv.map([Gather(source, taps)], tf.reshape(filter, [size * features, filters]))[0]
     by_tap = tf.reshape(tf.transpose(filter, [1, 0, 2]), [features, size * filters])
@@ -73,6 +77,10 @@ def _apply(source: Source, taps: tf.Tensor, filter: tf.Tensor, window: Window) -
     cells = on_host(_cells)(taps, source.total, size)
     terms = Source.of(tf.reshape(products, [-1, filters])).take(cells)
     return tf.cast(tf.reduce_sum(widened(terms), 1), filter.dtype)
+
+
+def _gradients(items: Items, filter: tf.Tensor) -> list[tf.Tensor]:
+    return _conv_gradient.map(items, filter, summed=True)
 
 
 def _cells(taps: tf.Tensor, total: tf.Tensor, size: int) -> tf.Tensor:
@@ -97,15 +105,7 @@ def _conv_gradient(received: tf.Tensor, x: tf.Tensor, filter: tf.Tensor) -> list
 @on_host
 def _taps(splits: tf.Tensor, total: tf.Tensor, window: Window, padded: bool) -> tf.Tensor:
     """`[outputs, size]`: the steps that each output reads, after the padding's rows if `padded`."""
-    if window.keeps_lengths:
-        slots = slots_of(splits, total)
-        reads = Reads(slots.step + window.start, slots.begin, slots.length)
-    else:
-        lengths = lengths_of(splits)
-        out_lengths = window.output_length(lengths)
-        outputs = slots_of(splits_of(out_lengths), tf.reduce_sum(out_lengths))
-        anchor = outputs.step * window.stride + spread(window.starts(lengths), outputs.row)
-        reads = Reads(anchor, tf.gather(splits, outputs.row), spread(lengths, outputs.row))
+    reads = reads_of_outputs(splits, total, window)
     steps = reads.steps(np.arange(window.size) * window.dilation)
     if not padded:
         return tf.transpose(reads.indices(steps, total))
@@ -124,17 +124,7 @@ def _padding_cells(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Te
 @on_host
 def _readers(splits: tf.Tensor, total: tf.Tensor, outputs: tf.Tensor, window: Window) -> tf.Tensor:
     """`[steps, size]`: the output whose k-th tap reads each step, or `outputs` for none."""
-    slots = slots_of(splits, total)
-    if window.keeps_lengths:
-        reads = Reads(slots.step - window.start, slots.begin, slots.length)
-    else:
-        lengths = lengths_of(splits)
-        out_lengths = window.output_length(lengths)
-        reads = Reads(
-            slots.step - spread(window.starts(lengths), slots.row),
-            tf.gather(splits_of(out_lengths), slots.row),
-            spread(out_lengths, slots.row),
-        )
+    reads = reads_of_steps(splits, total, window)
     steps = reads.steps(np.arange(window.size) * -window.dilation)
     if window.stride > 1:
         steps = tf.where(tf.equal(steps % window.stride, 0), steps // window.stride, -1)

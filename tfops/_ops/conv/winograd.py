@@ -19,8 +19,8 @@ from tfops._core.precision import exact_float32
 from tfops._core.rows import lengths_of, slots_of, splits_of, spread
 from tfops._core.sums import norms
 from tfops._core.tracing import shared
-from tfops._ops.conv.window import Reads, Window
 from tfops._ops.mixing import mix
+from tfops._ops.window import Reads, Window
 
 SIZES = (3, 4, 5)
 TILE = 4

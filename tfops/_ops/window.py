@@ -1,4 +1,4 @@
-"""Where the window of a sequence convolution falls."""
+"""Where the windows of a convolution or a pool fall."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.indexing import on_host
+from tfops._core.rows import lengths_of, slots_of, splits_of, spread
 
 PADDINGS = ("same", "valid", "causal")
 MAX_SIZE = 4096
@@ -96,3 +98,36 @@ class Reads(NamedTuple):
     def indices(self, steps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         """The slots that hold `steps`. Outside the row it is `total`, which reads as zeros."""
         return tf.where((steps >= 0) & (steps < self.length), self.begin + steps, total)
+
+
+@on_host
+def output_splits(splits: tf.Tensor, window: Window) -> tf.Tensor:
+    if window.keeps_lengths:
+        return splits
+    return splits_of(window.output_length(lengths_of(splits)))
+
+
+def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:
+    """For each output, the step at which its window starts."""
+    if window.keeps_lengths:
+        slots = slots_of(splits, total)
+        return Reads(slots.step + window.start, slots.begin, slots.length)
+    lengths = lengths_of(splits)
+    out_lengths = window.output_length(lengths)
+    outputs = slots_of(splits_of(out_lengths), tf.reduce_sum(out_lengths))
+    anchor = outputs.step * window.stride + spread(window.starts(lengths), outputs.row)
+    return Reads(anchor, tf.gather(splits, outputs.row), spread(lengths, outputs.row))
+
+
+def reads_of_steps(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:
+    """For each step, its distance from the start of its row's first window, and the output row."""
+    slots = slots_of(splits, total)
+    if window.keeps_lengths:
+        return Reads(slots.step - window.start, slots.begin, slots.length)
+    lengths = lengths_of(splits)
+    out_lengths = window.output_length(lengths)
+    return Reads(
+        slots.step - spread(window.starts(lengths), slots.row),
+        tf.gather(splits_of(out_lengths), slots.row),
+        spread(out_lengths, slots.row),
+    )

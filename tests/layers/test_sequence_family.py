@@ -1,0 +1,118 @@
+"""Grouped convolution, window and k-max pooling, softmax, expansion and positions."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers as L
+
+from tests import references
+from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows
+from tfops import layers, raw
+
+LENGTHS = [5, 0, 1, 12, 2, 7, 6]
+ALONE = {
+    "grouped": lambda: layers.SequenceConv(4, 2, groups=2, strides=2),
+    "windows": lambda: layers.SequenceWindowPool(3, 2, "same"),
+    "top_k": lambda: layers.SequenceTopK(2),
+    "softmax": layers.SequenceSoftmax,
+    "positions": layers.SequencePositions,
+}
+
+
+@pytest.mark.parametrize(("groups", "filters"), [(2, 4), (3, 3), (6, 6), (6, 12)])
+@pytest.mark.parametrize(
+    "options", [{"padding": "same", "strides": 2}, {"padding": "causal", "dilation_rate": 2}]
+)
+@pytest.mark.slow
+def test_groups_equal_conv1d_on_each_row(groups, filters, options):
+    ours, theirs = (
+        kind(filters, 3, groups=groups, **options) for kind in (layers.SequenceConv, L.Conv1D)
+    )
+    ours.build((None, None, 6)), theirs.build((None, None, 6))
+    ours.set_weights(theirs.get_weights())
+    assert_like_each_row(ours, theirs, rows([5, 0, 1], 6))
+
+
+@pytest.mark.parametrize("groups", [2, 6])
+def test_groups_over_several_blocks_keep_nan_to_itself(groups):
+    x, filter = rows([700, 0, 900], 6), normal(3 * 6 // groups, 6)
+    expected = references.sequence_conv(as_list(x), filter, groups=groups)
+    x = x.with_values(tf.where(np.arange(6) == 0, np.nan, x.values))
+    found = raw.sequence_conv(x, filter, groups=groups)
+    assert_close(found.values[:, 6 // groups :], np.concatenate(expected)[:, 6 // groups :])
+
+
+@pytest.mark.parametrize(
+    ("kind", "dense"), [("max", L.MaxPooling1D), ("average", L.AveragePooling1D)]
+)
+@pytest.mark.parametrize("padding", ["valid", "same"])
+@pytest.mark.parametrize(("size", "strides"), [(1, 1), (2, None), (3, 1), (3, 2), (2, 3), (5, 2)])
+@pytest.mark.slow
+def test_window_pool_equals_keras_on_each_row_with_ties(kind, dense, padding, size, strides):
+    x = tf.round(rows(LENGTHS, 3))
+    ours = layers.SequenceWindowPool(size, strides, padding, pool_type=kind)
+    shortest = size if padding == "valid" else 1
+    assert_like_each_row(ours, dense(size, strides, padding), x, shortest)
+
+
+@pytest.mark.parametrize("length", [4, 3000])
+def test_a_maximum_shows_nan_and_minus_infinity(length):
+    values = np.full((length, 2), -np.inf, "float32")
+    values[[0, 3], 1] = np.nan
+    x = tf.RaggedTensor.from_row_lengths(values, [length])
+    for found in (raw.sequence_window_pool(x).values[:2], raw.sequence_top_k(x, 2)[0]):
+        np.testing.assert_array_equal(found, [[-np.inf, np.nan]] * 2)
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, [2000, *[0, 1, 3] * 50]], ids=["even", "lopsided"])
+def test_top_k_keeps_the_order_and_the_earlier_of_equals(lengths):
+    x = tf.round(rows(lengths, 3))
+    with tf.GradientTape() as tape:
+        tape.watch(x.values)
+        found = raw.sequence_top_k(x, 2, pad_value=9.0)
+    assert_close(found, references.sequence_top_k(as_list(x), 2, 9.0), 0)
+    chosen = [np.argsort(np.argsort(-row, 0, kind="stable"), 0) < 2 for row in as_list(x)]
+    assert_close(tape.gradient(found, x.values), np.concatenate(chosen), 0)
+
+
+def test_softmax_of_huge_values_and_of_a_long_row():
+    x = tf.ragged.constant([[1e30, 0.0, 1e30], [-1e30], [-np.inf, 0.0]])
+    assert raw.sequence_softmax(x).to_list() == [[0.5, 0, 0.5], [1], [0, 1]]
+    x = rows([1_000_000], 1)
+    [expected] = references.sequence_softmax([x.values.numpy().astype("float64")])
+    np.testing.assert_allclose(raw.sequence_softmax(x).values, expected, rtol=1e-5)
+
+
+def test_mean_is_average():
+    x = rows(LENGTHS, 2)
+    assert_close(layers.SequencePool("mean")(x), references.sequence_pool(as_list(x), "average"))
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_nested_rows(name):
+    layer, x = ALONE[name](), rows(LENGTHS, 4)
+    found = layer(tf.RaggedTensor.from_row_lengths(x, [3, 0, 4]))
+    assert found.row_lengths().numpy().tolist() == [3, 0, 4]
+    assert_close(found.values, layer(x), 0)
+
+
+@pytest.mark.parametrize("name", ["windows", "top_k", "softmax"])
+def test_several_axes_of_features(name):
+    x = rows(LENGTHS, 2, 3)
+    found, expected = ALONE[name]()(x), ALONE[name]()(raw.reshape(x, [0, 6]))
+    found, expected = (getattr(y, "values", y) for y in (found, expected))
+    assert_close(found, np.reshape(expected, (*expected.shape[:-1], 2, 3)), 0)
+
+
+def test_expand_undoes_the_pooling_of_nested_rows():
+    x = tf.ragged.constant([[[[1.0], [3.0]], []], [], [[[5.0]]]], ragged_rank=2)
+    found = layers.SequenceExpand()([layers.SequencePool()(x), x])
+    assert found.to_list() == [[[[3], [3]], []], [], [[[5]]]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="rows and steps of the outer rows"):
+        layers.SequenceExpand()([rows([1, 1, 1], 1), x])
+
+
+def test_positions_skip_masked_steps_and_keep_the_mask():
+    found = layers.SequencePositions()(L.Embedding(3, 2, mask_zero=True)(np.array([[0, 1, 0, 2]])))
+    assert found.numpy().tolist() == [[0, 0, 0, 1]]
+    assert found._keras_mask.numpy().tolist() == [[False, True, False, True]]

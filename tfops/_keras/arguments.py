@@ -1,0 +1,71 @@
+"""The arguments that a wrapper was called with, to be changed and passed on to its layer."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops._keras.quirks.masks import mask_keywords, masks_of, without_mask_warning
+from tfops._keras.quirks.signatures import takes_training
+from tfops._keras.shapes import is_ragged
+
+
+def _is_tensor(x: Any) -> bool:
+    return tf.is_tensor(x) or isinstance(x, keras.KerasTensor) or hasattr(x, "__array__")
+
+
+def _has_tensor(x: Any) -> bool:
+    return any(map(_is_tensor, keras.tree.flatten(x)))
+
+
+class Arguments:
+    """A call of `wrapper`, which has the signature of its layer. The masks are held apart."""
+
+    def __init__(self, wrapper: keras.Layer, args: Any, kwargs: dict[str, Any]) -> None:
+        self._layer, self._signature = wrapper.layer, inspect.signature(wrapper.call)
+        self._values = dict(self._signature.bind(*args, **kwargs).arguments)
+        self._keywords = mask_keywords(self._signature)
+        self._masks = {name: self._values.pop(key, None) for name, key in self._keywords.items()}
+        self.training = self._values.get("training")
+        if not takes_training(self._layer):
+            self._values.pop("training", None)
+        self.tensors = list(filter(_is_tensor, keras.tree.flatten(list(self._values.values()))))
+        if not self.tensors:
+            raise ValueError(f"`{wrapper.name}` must be called on a tensor. Received: {args}")
+        self.first = self.tensors[0]
+
+    def mask(self, x: Any) -> Any:
+        """The mask that was passed for the tensor `x`, or else its own."""
+        for name, masks in self._masks.items():
+            tensors = keras.tree.flatten(self._values.get(name))
+            for y, mask in zip(tensors, keras.tree.flatten(masks), strict=False):
+                if y is x and mask is not None:
+                    return mask
+        return masks_of(x, [None])[0]
+
+    def describe(self) -> str:
+        """All that can decide the shapes of the outputs, other than the sizes of the inputs."""
+
+        def kind(x: Any) -> Any:
+            return (len(x.shape), is_ragged(x), x is self.first) if _is_tensor(x) else x
+
+        return repr(keras.tree.map_structure(kind, {**self._values, "training": None}))
+
+    def call(self, convert: Callable[[Any], Any], mask_of: Callable[[Any], Any]) -> Any:
+        """Call the layer with `convert(x)` and `mask_of(x)` for each tensor and its mask."""
+        values = {
+            name: keras.tree.map_structure(lambda x: convert(x) if _is_tensor(x) else x, value)
+            for name, value in self._values.items()
+        }
+        for name, key in self._keywords.items():
+            masks = keras.tree.map_structure(mask_of, self._values.get(name))
+            if any(mask is not None for mask in keras.tree.flatten(masks)):
+                values[key] = masks
+        bound = inspect.BoundArguments(self._signature, values)
+        args = list(itertools.takewhile(_has_tensor, bound.args))  # Keras takes no others by place
+        named = dict(list(zip(self._signature.parameters, bound.args, strict=False))[len(args) :])
+        with without_mask_warning(self._layer):
+            return self._layer(*args, **named, **bound.kwargs)

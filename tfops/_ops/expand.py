@@ -1,0 +1,44 @@
+"""Giving each step something of its row: the row's vector, or its own place in the row."""
+
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.indexing import on_host
+from tfops._core.op import Op
+from tfops._core.precision import widened
+from tfops._core.rows import checked_splits, innermost_splits, row_of, slots_of
+from tfops._core.sums import row_sums
+from tfops._core.tracing import one_call
+
+
+def expand(per_row: tf.Tensor, steps: tf.RaggedTensor) -> tf.RaggedTensor:
+    return steps.with_flat_values(_expand(per_row, steps.flat_values, innermost_splits(steps)))
+
+
+@one_call(1, 1, 1)
+def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    splits = _one_for_each_row(tf.shape(x)[0], checked_splits("y", steps, splits))
+    row = row_of(splits, tf.shape(steps)[0])
+    if not x.dtype.is_floating:
+        return on_host(tf.gather)(x, row)
+    return Op(lambda x, row, _: tf.gather(x, row), _backward)(x, layout=(row, splits))
+
+
+def _backward(g: tf.Tensor, x: tf.Tensor, row: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    return tf.cast(row_sums(widened(g), splits), x.dtype)
+
+
+@on_host
+def _one_for_each_row(count: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    rows = tf.size(splits) - 1
+    message = "`x` must have one entry for each row of the steps. Received: {} for {} rows"
+    return checks.require(splits, tf.equal(count, rows), message, count, rows)
+
+
+def positions(x: tf.RaggedTensor) -> tf.RaggedTensor:
+    return x.with_flat_values(_positions(x.flat_values, innermost_splits(x)))
+
+
+@one_call(1, 1)
+def _positions(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    return slots_of(checked_splits("x", x, splits), tf.shape(x)[0]).step

@@ -1,0 +1,142 @@
+"""Pooling over windows that slide along each row.
+
+Both passes are gathers. An output gathers its window, and a step gathers the gradients of the
+`ceil(size / stride)` outputs whose windows can hold it.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.indexing import on_host
+from tfops._core.kernel import Gather, Source, kernel
+from tfops._core.op import Op, Saving
+from tfops._core.precision import widened
+from tfops._core.rows import (
+    as_matrix,
+    checked_splits,
+    innermost_splits,
+    slots_of,
+    with_features,
+    with_innermost,
+)
+from tfops._core.tracing import one_call
+from tfops._ops.window import (
+    Window,
+    check_window,
+    output_splits,
+    place_window,
+    reads_of_outputs,
+    reads_of_steps,
+)
+
+POOL_TYPES = ("max", "average", "mean")
+BLOCK = 512  # outputs or steps at a time
+
+
+def check_pool_window(pool_size: Any, strides: Any, padding: Any) -> Window:
+    strides = pool_size if strides is None else strides
+    window = check_window(("pool_size", "strides", "dilation"), pool_size, strides, 1)
+    return place_window(window, None, checks.choice("padding", padding, ("valid", "same")))
+
+
+def pool_windows(x: tf.RaggedTensor, window: Window, pool_type: str) -> tf.RaggedTensor:
+    values, splits = _pool(x.flat_values, innermost_splits(x), window=window, pool_type=pool_type)
+    return x.with_flat_values(values) if window.keeps_lengths else with_innermost(x, values, splits)
+
+
+@one_call(1, 1)
+def _pool(
+    x: tf.Tensor, splits: tf.Tensor, *, window: Window, pool_type: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    splits = checked_splits("x", x, splits)
+    op = Op(_max, _max_backward) if pool_type == "max" else Op(_average, _average_backward)
+    pooled = op(widened(as_matrix(x)), layout=(splits,), window=window)
+    return with_features(tf.cast(pooled, x.dtype), x), output_splits(splits, window)
+
+
+def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
+    taps = _taps(splits, tf.shape(x)[0], window, repeat_ends=True)
+    peaks, winners = _window_max.map([Gather(Source.of(x), taps, 1)], joined=2, block=BLOCK)
+    return Saving(peaks, [winners])
+
+
+def _max_backward(
+    g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, winners: tf.Tensor, *, window: Window
+) -> tf.Tensor:
+    readers, places = _readers(splits, tf.shape(x)[0], tf.shape(g)[0], window)
+    items = [Gather(Source.of(y), readers, 1) for y in (g, winners)]
+    return _window_max_gradient.map([*items, tf.cast(places, g.dtype)], block=BLOCK)[0]
+
+
+def _average(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
+    """As in Keras, a window that overruns its row counts only the steps inside."""
+    taps = _taps(splits, tf.shape(x)[0], window, repeat_ends=False)
+    counts = tf.cast(_counts(taps, tf.shape(x)[0]), x.dtype)
+    [sums] = _window_sum.map([Gather(Source.of(x), taps, 1)], block=BLOCK)
+    return Saving(sums / counts, [counts])
+
+
+def _average_backward(
+    g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, counts: tf.Tensor, *, window: Window
+) -> tf.Tensor:
+    readers, _ = _readers(splits, tf.shape(x)[0], tf.shape(g)[0], window)
+    return _window_sum.map([Gather(Source.of(g / counts), readers, 1)], block=BLOCK)[0]
+
+
+@kernel()
+def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
+    """The maxima, and the first place in the window that isn't below its maximum."""
+    size, peaks = windows.shape[0], tf.reduce_max(windows, 0)
+    places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
+    passed_over = tf.cast(windows < peaks, windows.dtype) * size
+    return [peaks, tf.stop_gradient(tf.reduce_min(passed_over + places, 0))]
+
+
+@kernel()
+def _window_max_gradient(g: tf.Tensor, winners: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    won = tf.equal(winners, tf.transpose(places)[:, :, None])
+    return tf.reduce_sum(tf.where(won, g, tf.zeros_like(g)), 0)
+
+
+@kernel()
+def _window_sum(windows: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(windows, 0)
+
+
+@on_host
+def _taps(splits: tf.Tensor, total: tf.Tensor, window: Window, repeat_ends: bool) -> tf.Tensor:
+    """`[size, outputs]`: the steps of each window. Outside the row: its nearest step, or zeros.
+
+    With `repeat_ends`, a window that starts before its row is moved up, so that no copy comes
+    before the step itself. Size 3 from step -1 then reads the steps 0, 1, 1.
+    """
+    reads = reads_of_outputs(splits, total, window)
+    if not repeat_ends:
+        return reads.indices(reads.steps(np.arange(window.size)), total)
+    last = tf.minimum(reads.anchor + window.size, reads.length) - 1
+    steps = reads._replace(anchor=tf.maximum(reads.anchor, 0)).steps(np.arange(window.size))
+    return reads.begin + tf.minimum(steps, last)
+
+
+@on_host
+def _counts(taps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(taps < total, tf.int32), 0)[:, None]
+
+
+@on_host
+def _readers(
+    splits: tf.Tensor, total: tf.Tensor, outputs: tf.Tensor, window: Window
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`[readers, steps]` outputs whose windows hold each step, and `[steps, readers]` its places.
+
+    A place counts from the window's first step inside the row.
+    """
+    reads = reads_of_steps(splits, total, window)
+    last = reads._replace(anchor=reads.anchor // window.stride)
+    readers = last.steps(-np.arange(-(-window.size // window.stride)))
+    places = reads.anchor - readers * window.stride
+    indices = reads.indices(tf.where(places < window.size, readers, -1), outputs)
+    return indices, tf.transpose(tf.minimum(places, slots_of(splits, total).step))

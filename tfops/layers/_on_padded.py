@@ -1,0 +1,201 @@
+"""Running a layer that wants padded input on ragged rows."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.packing import Packing, as_rows, pad_rows, padding_mask
+from tfops._core.rows import outer_rows, with_innermost
+from tfops._keras.advice import check_for_on_padded
+from tfops._keras.arguments import Arguments
+from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.probing import outputs_with_steps
+from tfops._keras.quirks.building import finish_building, fully_built
+from tfops._keras.quirks.masks import masks_of, pass_masks_on, with_mask
+from tfops._keras.quirks.signatures import take_signatures
+from tfops._keras.quirks.sublayers import walk
+from tfops._keras.shapes import Shape, is_nested, is_ragged, last_open_axis, split_shape
+from tfops._keras.steps import Steps
+from tfops._keras.wrapper import Proxy, check_layer
+
+
+@register
+class OnPadded(Proxy, StepLayer):
+    """Run a layer that wants padded input, such as an LSTM or attention, on ragged rows.
+
+    Call it as you would the layer. That gets every ragged or masked argument with its real steps
+    padded at the end, and with a mask, which it must follow.
+
+    Args:
+        layer: A layer or a model over `[rows, steps, features...]`.
+
+    Shapes:
+        An output that still has the steps of the first argument comes back in that argument's
+        form, and any other as it is. Nested rows run as one batch of their innermost rows.
+
+    >>> x = tf.RaggedTensor.from_row_lengths(tf.ones([3, 8]), [1, 2])
+    >>> tfops.layers.OnPadded(keras.layers.LSTM(4, return_sequences=True))(x).shape
+    TensorShape([2, None, 4])
+    >>> y = tfops.layers.OnPadded(keras.layers.MultiHeadAttention(2, 4))(x, x)
+    >>> y.row_lengths().numpy().tolist()
+    [1, 2]
+    """
+
+    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+        take_signatures(self, check_layer(layer))
+        super().__init__(**{"autocast": False, **kwargs})
+        if any(isinstance(x, StepLayer) for x in (layer, getattr(layer, "layer", None))):
+            raise ValueError(
+                "`layer` must want padded input; one of tfops's needs no wrapper. "
+                f"Received: the {type(layer).__name__} `{layer.name}`"
+            )
+        check_for_on_padded(layer)
+        pass_masks_on(layer)
+        self.layer = layer
+        self._reverses = _reverses(layer)
+        self._probes: dict[str, tuple[bool, ...]] = {}
+        self._has_steps: tuple[bool, ...] = ()  # for each output of the latest call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built and not fully_built(self.layer):
+            with keras.name_scope(self.name):  # unlike `build`, this shows the layer the dtypes
+                self._symbolically(Arguments(self, args, kwargs), None, None)
+        return super().__call__(*args, **kwargs)
+
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        if not self.layer.built:
+            self.layer.build(
+                *map(_innermost, args), **{k: _innermost(v) for k, v in kwargs.items()}
+            )
+        finish_building(self.layer)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        given = Arguments(self, args, kwargs)
+        have_steps = self._probe(given)
+        with for_layer(given.training):
+            steps = self._steps(given.first, given.mask(given.first))
+            padded = {id(given.first): _padded(steps.rows)}
+            for x in given.tensors:
+                if id(x) not in padded:
+                    padded[id(x)] = _beside(steps.rows, x, given.mask(x))
+        outputs = given.call(lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1])
+        real = padded[id(given.first)][1]
+
+        def restored(y: tf.Tensor, has_steps: bool) -> Any:
+            if not has_steps:
+                y = with_innermost(steps.rows, tf.identity(y), None)
+                self._penalise(y)
+                return y
+            y = checks.same_steps("outputs", y, real, "the first argument, or a known length")
+            values = Packing(tf.reverse(real, [1]) if self._reverses else real).pack(
+                as_rows(y).values
+            )
+            self._penalise(steps.rows.with_flat_values(values))
+            return steps.restore(values)
+
+        with for_layer(given.training):
+            flat = list(map(restored, keras.tree.flatten(outputs), have_steps))
+        return keras.tree.pack_sequence_as(outputs, flat)
+
+    def _probe(self, given: Arguments) -> tuple[bool, ...]:
+        if (key := given.describe()) not in self._probes:
+            self._probes[key] = tuple(outputs_with_steps(lambda *n: self._symbolically(given, *n)))
+        self._has_steps = found = self._probes[key]
+        return found
+
+    def _symbolically(self, given: Arguments, length: int | None, others: int | None) -> Any:
+        """Call the layer with these numbers of steps in the first argument and in the others."""
+        levels = len(split_shape(tuple(given.first.shape))[0])
+
+        def placeholder(x: Any) -> keras.KerasTensor:
+            shape = tuple(x.shape)
+            outer, step = split_shape(shape)
+            if x is given.first:
+                shape = (None, length, *step)
+            elif is_ragged(x) and len(outer) < levels:  # one value for each nested row
+                shape = (None, *step)
+            elif is_ragged(x) or (len(shape) > 1 and outer[-1] is None):
+                shape = (None, others, *step)
+            return keras.KerasTensor((None, *shape[1:]), keras.backend.standardize_dtype(x.dtype))
+
+        return given.call(placeholder, lambda _: None)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        mask = masks_of(inputs, mask)[0]
+        masks = [mask if has_steps else None for has_steps in self._has_steps]
+        return masks if mask is not None and len(masks) > 1 else next(iter(masks), None)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        given = Arguments(self, args, kwargs)
+        outputs, outer = self._symbolically(given, None, None), split_shape(given.first.shape)[0]
+
+        def restored(y: keras.KerasTensor, has_steps: bool) -> keras.KerasTensor:
+            if has_steps:
+                shape, ragged = (*outer, *y.shape[2:]), is_ragged(given.first)
+            else:
+                shape, ragged = (*outer[:-1], *y.shape[1:]), is_nested(given.first)
+            return keras.KerasTensor(shape, y.dtype, ragged=ragged)
+
+        flat = list(map(restored, keras.tree.flatten(outputs), self._probe(given)))
+        return keras.tree.pack_sequence_as(outputs, flat)
+
+    def compute_output_shape(self, *shapes: Any) -> Any:
+        def placeholder(shape: Shape) -> keras.KerasTensor:
+            return keras.KerasTensor(shape, self.layer.input_dtype, ragged=None in shape[1:])
+
+        inputs = (keras.tree.map_shape_structure(placeholder, shape) for shape in shapes)
+        return keras.tree.map_structure(lambda y: y.shape, self.compute_output_spec(*inputs))
+
+
+def _innermost(shapes: Any) -> Any:
+    """Shapes without the outer levels of nested rows."""
+    return keras.tree.map_shape_structure(
+        lambda shape: (None, *shape[max(last_open_axis(shape), 1) :]), shapes
+    )
+
+
+def _padded(rows: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+    real = padding_mask(rows, least=1)
+    return with_mask(pad_rows(rows.flat_values, real), real), real
+
+
+def _beside(first: tf.RaggedTensor, x: Any, mask: Any) -> tuple[Any, Any]:
+    """What the layer gets for a later argument, and its mask."""
+    if not is_ragged(x) and mask is None and first.ragged_rank == 1:
+        return x, None
+    has_steps = getattr(x, "ragged_rank", 1) >= first.ragged_rank
+    x = Steps(x, mask).rows if has_steps else x
+    name, like = "arguments", "the first argument's outer levels"
+    if first.ragged_rank == 1:
+        if x.ragged_rank > 1:
+            raise ValueError(f"`{name}` must be nested as the first is. Received: shape {x.shape}")
+        rows = [tf.cast(y.nrows(), tf.int32) for y in (x, first)]
+        message = f"`{name}` must have as many rows as the first. Received: {{}} for {{}}"
+        return _padded(x.with_values(checks.require(x.values, tf.equal(*rows), message, *rows)))
+    if not has_steps:
+        return checks.same_steps(name, x, outer_rows(first), like).flat_values, None
+    ends = checks.same_steps(name, outer_rows(x), outer_rows(first), like).flat_values
+    with tf.control_dependencies([ends]):
+        return _padded(x.with_flat_values(tf.identity(x.flat_values)))
+
+
+def _reverses(layer: keras.Layer) -> bool:
+    """Whether the output's steps run backwards, so that its padding comes first."""
+
+    def backwards(x: Any) -> bool:
+        x = x.forward_layer if isinstance(x, keras.layers.Bidirectional) else x
+        return isinstance(x, keras.layers.RNN) and x.go_backwards and x.return_sequences
+
+    while isinstance(layer, Proxy):
+        layer = layer.layer
+    found = [x for _, x in walk(layer)]
+    paired = {id(x.backward_layer) for x in found if isinstance(x, keras.layers.Bidirectional)}
+    inner = next((x for x in found if backwards(x) and id(x) not in paired), None)
+    if inner is not None and not backwards(layer):
+        raise ValueError(
+            "A layer with `go_backwards=True` must have an OnPadded of its own, since Keras "
+            f"doesn't reverse its mask. Received: `{inner.name}` inside `{layer.name}`"
+        )
+    return backwards(layer)

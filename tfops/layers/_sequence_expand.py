@@ -1,0 +1,55 @@
+"""Repeating a row's vector at each of its steps, as a layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from tfops import raw
+from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.quirks.masks import masks_of
+from tfops._keras.shapes import Shape, is_ragged, split_shape
+
+
+@register
+class SequenceExpand(StepLayer):
+    """Called on `[per_row, steps]`: repeat each row's vector at every real step of that row.
+
+    Shapes:
+        `[rows, features...]` and ragged or padded `[rows, steps, ...]` give `[rows, steps,
+        features...]`, with the mask of `steps`. For nested steps, `per_row` has their outer levels.
+
+    >>> steps = tf.ragged.constant([[7, 7], [], [7]])
+    >>> tfops.layers.SequenceExpand()([tf.constant([[1.0], [2.0], [3.0]]), steps]).to_list()
+    [[[1.0], [1.0]], [], [[3.0]]]
+    """
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        self.compute_output_shape(input_shape)
+
+    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
+        self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        steps = self._steps(inputs[1], masks_of(inputs, mask)[1])
+        with for_layer(training):
+            outputs = raw.sequence_expand(inputs[0], steps.rows)
+        self._penalise(outputs)
+        return steps.restore(outputs.flat_values)
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
+        return masks_of(inputs, mask)[1]
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        ranks = [len(shape) if isinstance(shape, Sequence) else 0 for shape in input_shape]
+        if len(ranks) != 2 or ranks[0] < 1 or ranks[1] < 2:
+            raise ValueError(
+                f"`{self.name}` must be called on [per_row, steps], of shapes [rows, features...] "
+                f"and [rows, steps, ...]. Received: shapes {input_shape}"
+            )
+        outer = split_shape(input_shape[1])[0]
+        return (*outer, *input_shape[0][len(outer) - 1 :])
+
+    def compute_output_spec(
+        self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        shape = self.compute_output_shape([x.shape for x in inputs])
+        return keras.KerasTensor(shape, inputs[0].dtype, ragged=is_ragged(inputs[1]))

@@ -1,0 +1,115 @@
+"""From ragged rows to a padded batch with a mask."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.packing import pad_rows, padding_mask
+from tfops._core.rows import with_innermost
+from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.quirks.masks import comes_later, with_mask
+from tfops._keras.shapes import Shape, is_nested, split_shape
+from tfops._keras.steps import Steps
+
+
+@register
+class ToPadded(StepLayer):
+    """Pad the real steps of each row at the end, and give the result a Keras mask.
+
+    Args:
+        length: The padded length, which no row may exceed. By default it is that of the longest
+            row, and at least 1, since Keras's recurrent layers need a step.
+        pad_value: What to pad with. For strings, 0 means `""`.
+
+    Shapes:
+        Ragged or padded `[rows, steps, ...]`, of any dtype, gives `[rows, length, ...]`. Nested
+        rows keep their outer levels ragged.
+
+    >>> tfops.layers.ToPadded()(tf.ragged.constant([[4, 1], [], [2]])).numpy().tolist()
+    [[4, 1], [0, 0], [2, 0]]
+    """
+
+    _makes_mask = True
+
+    def __init__(
+        self, length: int | None = None, *, pad_value: float | str = 0, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        if length is not None:
+            length = checks.integer("length", length, 1, checks.MAX_STEPS)
+        self.length = length
+        self.pad_value = pad_value.item() if isinstance(pad_value, np.generic) else pad_value
+        if not isinstance(self.pad_value, int | float | str):
+            raise TypeError(
+                f"`pad_value` must be a number or a string. Received: pad_value={pad_value!r}"
+            )
+
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        rows = self._steps(inputs, mask).rows
+        self._penalise(rows)
+        with for_layer(training):
+            real = padding_mask(rows, self.length, least=1)
+            padded = pad_rows(rows.flat_values, real, self._fill(rows.dtype))
+        return with_mask(with_innermost(rows, padded, None), with_innermost(rows, real, None))
+
+    def _fill(self, dtype: tf.DType) -> Any:
+        value = self.pad_value
+        if dtype == tf.string or isinstance(value, str):
+            fits = dtype == tf.string and (isinstance(value, str) or value == 0)
+        elif dtype.is_integer or dtype.is_bool:
+            low, high = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
+            fits = low <= value <= high and value == int(value)
+        else:
+            return float(value)
+        if not fits:
+            raise ValueError(
+                f"`pad_value` must be a value of the input's dtype, {dtype.name}. "
+                f"Received: pad_value={value!r}"
+            )
+        return value if dtype == tf.string else dtype.as_numpy_dtype(value)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        """`call` masks real tensors. With no symbolic mask, `Attention` would be shown none."""
+        return PaddingMask(self.length, autocast=False)(inputs) if comes_later(inputs) else None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        outer, step = split_shape(input_shape)
+        return (*outer[:-1], self.length, *step)
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        shape = self.compute_output_shape(inputs.shape)
+        return keras.KerasTensor(shape, inputs.dtype, ragged=is_nested(inputs))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "length": self.length, "pad_value": self.pad_value}
+
+
+@register
+class PaddingMask(StepLayer):
+    """The mask of `ToPadded`, as a node of a Functional model. Saved models name this class."""
+
+    def __init__(self, length: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.length = length
+
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        rows = Steps(inputs, mask).rows
+        with for_layer(training):
+            return with_innermost(rows, padding_mask(rows, self.length, least=1), None)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        shape = (*split_shape(inputs.shape)[0][:-1], self.length)
+        return keras.KerasTensor(shape, "bool", ragged=is_nested(inputs))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "length": self.length}

@@ -1,0 +1,62 @@
+"""From a padded batch with a mask to ragged rows."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.steps import Steps
+
+
+@register
+class ToRagged(StepLayer):
+    """Drop the masked steps. Put it straight after the embedding: ragged rows can't lose a mask.
+
+    Padded input with no mask is an error, since the mask was probably lost.
+
+    Shapes:
+        Padded `[rows, steps, ...]`, of any dtype, gives ragged `[rows, (steps), ...]`. Ragged rows
+        stay as they are, less any masked steps. It undoes `ToPadded`, on nested rows too.
+
+    >>> x = keras.layers.Embedding(5, 8, mask_zero=True)(np.array([[1, 2, 0], [0, 0, 3]]))
+    >>> tfops.layers.ToRagged()(x).row_lengths().numpy().tolist()
+    [2, 1]
+    """
+
+    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        ragged = isinstance(inputs, tf.RaggedTensor)
+        if mask is None and not ragged:
+            raise ValueError(
+                f"The padded input of `{self.name}` must have a mask. Put the layer straight after "
+                "`Embedding(mask_zero=True)` or `Masking`, since many layers and operators drop "
+                f"one. Received: shape {inputs.shape} with no mask"
+            )
+        with for_layer(training):
+            if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:  # padded inside
+                mask = checks.same_steps("mask", mask, inputs, "the input")
+                inner = Steps(inputs.flat_values, mask.flat_values).rows
+                rows = inputs.with_flat_values(inner.with_row_splits_dtype(inputs.row_splits.dtype))
+            else:
+                rows = Steps(inputs, mask).rows
+        self._penalise(rows)
+        # TensorFlow's own ragged tensors have int64 splits, and don't combine with others.
+        return rows if ragged else rows.with_row_splits_dtype(tf.int64)
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        outer, step = split_shape(input_shape)
+        return (*outer[:-1], None, *step)
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        shape = self.compute_output_shape(inputs.shape)
+        if mask is not None:  # which tells the steps from the features, even at a fixed length
+            steps = len(mask.shape) - 1
+            shape = (*inputs.shape[:steps], None, *inputs.shape[steps + 1 :])
+        return keras.KerasTensor(shape, inputs.dtype, ragged=True)
