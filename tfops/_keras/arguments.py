@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._keras.quirks.masks import mask_keywords, masks_of, without_mask_warning
+from tfops._keras.quirks.masks import fit_masks, mask_keywords, masks_of, without_mask_warning
 from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.shapes import is_ragged
 
@@ -64,6 +64,7 @@ class Arguments:
             masks = keras.tree.map_structure(mask_of, self._values.get(name))
             if any(mask is not None for mask in keras.tree.flatten(masks)):
                 values[key] = masks
+        fit_masks(self._layer, values)
         bound = inspect.BoundArguments(self._signature, values)
         args = list(itertools.takewhile(_has_tensor, bound.args))  # Keras takes no others by place
         named = dict(list(zip(self._signature.parameters, bound.args, strict=False))[len(args) :])

@@ -70,6 +70,14 @@ def mask_keywords(signature: inspect.Signature) -> dict[str, str]:
     return {names[0]: "mask", **keywords} if "mask" in names else keywords
 
 
+def fit_masks(layer: keras.Layer, arguments: dict[str, Any]) -> None:
+    """Keras 3.9's Attention lays the values' mask along the wrong axes, unless it is causal."""
+    if isinstance(layer, keras.layers.Attention) and not arguments.get("use_causal_mask"):
+        query, value, *key = arguments.get("mask") or (None, None)
+        if value is not None:
+            arguments["mask"] = [query, value[:, None], *key]
+
+
 def pass_masks_on(layer: keras.Layer) -> None:
     """Keras 3.16's recurrent layers compute their output's mask, but say that they don't."""
     for _, x in walk(layer):

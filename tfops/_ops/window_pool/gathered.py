@@ -1,60 +1,25 @@
-"""Pooling over windows that slide along each row.
+"""Window pooling in which both passes are gathers.
 
-Both passes are gathers. An output gathers its window, and a step gathers the gradients of the
-`ceil(size / stride)` outputs whose windows can hold it.
+An output gathers its window, and a step gathers the gradients of the `ceil(size / stride)` outputs
+whose windows can hold it.
 """
-
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
-from tfops._core.precision import widened
 from tfops._core.rows import (
-    as_matrix,
-    checked_splits,
-    innermost_splits,
     slots_of,
-    with_features,
-    with_innermost,
 )
-from tfops._core.tracing import one_call
 from tfops._ops.window import (
     Window,
-    check_window,
-    output_splits,
-    place_window,
     reads_of_outputs,
     reads_of_steps,
 )
 
-POOL_TYPES = ("max", "average", "mean")
 BLOCK = 512  # outputs or steps at a time
-
-
-def check_pool_window(pool_size: Any, strides: Any, padding: Any) -> Window:
-    strides = pool_size if strides is None else strides
-    window = check_window(("pool_size", "strides", "dilation"), pool_size, strides, 1)
-    return place_window(window, None, checks.choice("padding", padding, ("valid", "same")))
-
-
-def pool_windows(x: tf.RaggedTensor, window: Window, pool_type: str) -> tf.RaggedTensor:
-    values, splits = _pool(x.flat_values, innermost_splits(x), window=window, pool_type=pool_type)
-    return x.with_flat_values(values) if window.keeps_lengths else with_innermost(x, values, splits)
-
-
-@one_call(1, 1)
-def _pool(
-    x: tf.Tensor, splits: tf.Tensor, *, window: Window, pool_type: str
-) -> tuple[tf.Tensor, tf.Tensor]:
-    splits = checked_splits("x", x, splits)
-    op = Op(_max, _max_backward) if pool_type == "max" else Op(_average, _average_backward)
-    pooled = op(widened(as_matrix(x)), layout=(splits,), window=window)
-    return with_features(tf.cast(pooled, x.dtype), x), output_splits(splits, window)
 
 
 def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
@@ -84,6 +49,9 @@ def _average_backward(
 ) -> tf.Tensor:
     readers, _ = _readers(splits, tf.shape(x)[0], tf.shape(g)[0], window)
     return _window_sum.map([Gather(Source.of(g / counts), readers, 1)], block=BLOCK)[0]
+
+
+MAX, AVERAGE = Op(_max, _max_backward), Op(_average, _average_backward)
 
 
 @kernel()
