@@ -44,7 +44,7 @@ def pyramid_cnn(words: int, classes: int) -> keras.Model:
 
 def gated_cnn(words: int, classes: int) -> keras.Model:
     ids = keras.Input((None,), dtype="int32")
-    places = layers.Embedding(LONGEST, WIDTH)(ops.cumsum(ops.ones_like(ids[:1]), 1) - 1)
+    places = layers.Embedding(LONGEST, WIDTH)(ops.cumsum(ops.ones_like(ids), 1) - 1)
     x = layers.Embedding(words, WIDTH)(ids) + places
     for _ in range(2):
         y = layers.DepthwiseConv1D(5, padding="same")(x)

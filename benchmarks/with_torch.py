@@ -42,7 +42,7 @@ def _padded_conv1d(arrays: Arrays) -> Callable[[], Any]:
 
 
 def _padded_pool(arrays: Arrays, kind: str, size: int, stride: int) -> Callable[[], Any]:
-    """As images with channels last, which is several times faster than the 1D functions."""
+    """As images with channels last, so that nothing is transposed."""
     g, x = map(torch.from_numpy, pick_padded(arrays))
     pool = torch.nn.functional.max_pool2d if kind == "max" else torch.nn.functional.avg_pool2d
 

@@ -69,7 +69,7 @@ def attention_cnn(words: int, classes: int) -> keras.Model:
 def document_cnn(words: int, classes: int) -> keras.Model:
     """On `[documents, (sentences), (words)]`: a CNN over each sentence, then one over those."""
     ids = keras.Input((None, None), dtype="int32", ragged=True, name="words")
-    x = layers.Embedding(words, WIDTH)(ids)
+    x = PerStep(layers.Embedding(words, WIDTH))(ids)  # alone, it is slow to trace on nested rows
     for _ in range(2):
         x = SequencePool()(SequenceConv(WIDTH, 3, activation="relu")(x))
     return keras.Model(ids, layers.Dense(classes)(layers.Dropout(0.5)(x)))

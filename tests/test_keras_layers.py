@@ -11,9 +11,9 @@ from keras import layers as L
 from tests.helpers import ROOT, as_list, assert_close, rows
 from tfops.layers import OnPadded, PerStep, SequencePool, ToPadded
 
-X = rows([3, 1, 4], 4)
-IDS = X.with_values(tf.range(8))
-WORDS = X.with_values(tf.constant(list("abcabcab")))
+X = rows([3, 1, 5], 4)
+IDS = X.with_values(tf.range(9) % 8)
+WORDS = X.with_values(tf.constant(list("abcabcabc")))
 
 
 def once(layer, x):
@@ -39,7 +39,7 @@ ENTRIES = {
     "Add": (L.Add, pair),
     "Subtract": (L.Subtract, pair),
     "Concatenate": (L.Concatenate, pair),
-    "Multiply": (L.Multiply, pair),
+    "Multiply": (L.Multiply, lambda layer, x: layer([x, tf.tanh(x)])),
     "Maximum": (L.Maximum, pair),
     "Dot": (lambda: L.Dot(-1), pair),
     "x + y": operator(lambda x: x + x),
@@ -96,6 +96,11 @@ def test_works_as_is(name):
     assert_close(call(layer, x), each_row(layer, call, x))
 
 
+def test_batch_normalization_takes_its_statistics_over_the_steps():
+    found = L.BatchNormalization()(X, training=True).values
+    assert_close(found, L.BatchNormalization()(X.values, training=True))
+
+
 @pytest.mark.parametrize(
     ("wrapper", "name"),
     [(kind, name) for kind in (PerStep, OnPadded) for name in TABLE[f"Needs `{kind.__name__}`"]],
@@ -116,7 +121,7 @@ def test_needs_a_wrapper(wrapper, name):
 def test_silently_wrong_on_ragged_rows(name):
     layer, call, x = entry(name)
     found = call(layer, x)
-    assert [len(row) for row in as_list(found)] != [len(y) for y in each_row(layer, call, x)]
+    assert [len(row) for row in found] != [len(y) for y in each_row(layer, call, x)]
 
 
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")

@@ -137,6 +137,14 @@ def test_where_keras_layers_take_their_masks(layer, expected):
     assert masks.mask_keywords(signature) == expected
 
 
+def test_attention_takes_a_value_mask_with_an_axis_for_the_queries():
+    query, value = tf.constant(normal(2, 2, 4)), tf.constant(normal(2, 3, 4))
+    layer, arguments = L.Attention(), {"mask": [None, tf.sequence_mask([1, 3])]}
+    masks.fit_masks(layer, arguments)
+    expected = [layer([query[i, None], value[i, None, :n]])[0] for i, n in enumerate([1, 3])]
+    assert_close(layer([query, value], **arguments), np.stack(expected))
+
+
 @pytest.mark.slow
 def test_recurrent_layers_in_a_model_can_pass_a_mask_on():
     model = keras.Sequential([L.SimpleRNN(2, return_sequences=True), L.GlobalAveragePooling1D()])

@@ -7,7 +7,7 @@ from keras import layers as L
 
 from tests import references
 from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows
-from tfops import layers, raw
+from tfops import layers, raw, without_xla
 
 LENGTHS = [5, 0, 1, 12, 2, 7, 6]
 ALONE = {
@@ -56,11 +56,13 @@ def test_window_pool_equals_keras_on_each_row_with_ties(kind, dense, padding, si
 
 
 @pytest.mark.parametrize("length", [4, 3000])
-def test_a_maximum_shows_nan_and_minus_infinity(length):
+def test_a_maximum_shows_nan_and_minus_infinity(length, xla):
     values = np.full((length, 2), -np.inf, "float32")
     values[[0, 3], 1] = np.nan
     x = tf.RaggedTensor.from_row_lengths(values, [length])
-    for found in (raw.sequence_window_pool(x).values[:2], raw.sequence_top_k(x, 2)[0]):
+    with without_xla():  # which pools by gathers
+        portable = raw.sequence_window_pool(x).values[:2]
+    for found in (raw.sequence_window_pool(x).values[:2], portable, raw.sequence_top_k(x, 2)[0]):
         np.testing.assert_array_equal(found, [[-np.inf, np.nan]] * 2)
 
 

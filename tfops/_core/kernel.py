@@ -14,7 +14,7 @@ from tfops._core import blocks, mode
 from tfops._core.blocks import Gather, Items, Place, Source
 from tfops._core.tracing import name_of, traced, traced_once
 
-__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Place", "Source", "kernel"]
+__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Place", "Source", "kernel", "plain_on_cpu"]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
 # The batch sizes that `Kernel.on_vectors` compiles for as they are.
@@ -122,3 +122,9 @@ class Kernel:
 
 def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
     return functools.partial(Kernel, **settings)
+
+
+def plain_on_cpu() -> bool:
+    """Whether an op may take a form that suits no compiler, GPU or converter."""
+    now = mode.current()
+    return not (now.compiles(pays_on_cpu=False) or now.gpu or now.portable or now.inside_xla)

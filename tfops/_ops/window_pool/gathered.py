@@ -10,14 +10,8 @@ import tensorflow as tf
 from tfops._core.indexing import on_host
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
-from tfops._core.rows import (
-    slots_of,
-)
-from tfops._ops.window import (
-    Window,
-    reads_of_outputs,
-    reads_of_steps,
-)
+from tfops._core.rows import slots_of
+from tfops._ops.window import Window, reads_of_outputs, reads_of_steps
 
 BLOCK = 512  # outputs or steps at a time
 
@@ -58,6 +52,8 @@ MAX, AVERAGE = Op(_max, _max_backward), Op(_average, _average_backward)
 def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
     """The maxima, and the first place in the window that isn't below its maximum."""
     size, peaks = windows.shape[0], tf.reduce_max(windows, 0)
+    # XLA's maximum skips NaN on a CPU. This logarithm is NaN where a window holds one, or else 0.
+    peaks += tf.math.log(2 * tf.reduce_min(tf.cast(tf.equal(windows, windows), peaks.dtype), 0) - 1)
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
     passed_over = tf.cast(windows < peaks, windows.dtype) * size
     return [peaks, tf.stop_gradient(tf.reduce_min(passed_over + places, 0))]

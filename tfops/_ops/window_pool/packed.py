@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core import mode
+from tfops._core.kernel import plain_on_cpu
 from tfops._core.op import Op, Saving
 from tfops._core.rows import lengths_of, row_of, splits_of
 from tfops._core.tracing import shared
@@ -22,9 +22,7 @@ MAX_SIZE = 8  # a gap is about as long as a window
 
 def suits(window: Window) -> bool:
     """On a CPU this is over twice as fast as plain gathers, but XLA would compile each length."""
-    now = mode.current()
-    elsewhere = now.compiles(pays_on_cpu=False) or now.gpu or now.portable or now.inside_xla
-    return window.stride <= window.size <= MAX_SIZE and not elsewhere
+    return window.stride <= window.size <= MAX_SIZE and plain_on_cpu()
 
 
 class _Layout(NamedTuple):
