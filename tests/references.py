@@ -162,6 +162,71 @@ def ragged_tree_conv(nodes, parents, filter, edge_set=None, **options):
     ]
 
 
+def _forests(nodes, parents, edge_set):
+    """For each row: its nodes, its roots, and each node's children in order."""
+    for row, links in zip(nodes, parents if edge_set is None else edge_set, strict=True):
+        if edge_set is None:
+            edges = [(parent, child) for child, parent in enumerate(links) if parent >= 0]
+        else:
+            edges = [(parent - 1, child - 1) for parent, child in links if parent]
+        roots = sorted(set(range(len(row))) - {child for _, child in edges})
+        yield row, roots, [[c for p, c in edges if p == node] for node in range(len(row))]
+
+
+def _positions(siblings):
+    n = len(siblings)
+    return [(child, i / (n - 1) if n > 1 else 0.5) for i, child in enumerate(siblings)]
+
+
+def tree_parent(nodes, parents, edge_set=None):
+    def move(row, roots, children):
+        result = np.zeros_like(row)
+        for node, below in enumerate(children):
+            result[below] = row[node]
+        return result
+
+    return [move(*forest) for forest in _forests(nodes, parents, edge_set)]
+
+
+def tree_coding(nodes, parents, filter, bias, combination, edge_set=None):
+    def code(row, roots, children):
+        def leaves(node):
+            return sum(map(leaves, children[node])) or 1
+
+        result = row.copy()
+        for node in np.flatnonzero([len(below) for below in children]):
+            terms = [
+                leaves(child) / leaves(node) * row[child] @ ([1 - p, p] @ filter)
+                for child, p in _positions(children[node])
+            ]
+            coded = np.tanh(sum(terms) + bias)
+            result[node] = row[node] @ combination[:, 0] + coded @ combination[:, 1]
+        return result
+
+    return [code(*forest) for forest in _forests(nodes, parents, edge_set)]
+
+
+def tree_pool(nodes, parents, pool_type="max", top_fraction=0.6, pad_value=0.0, edge_set=None):
+    def pool(row, roots, children):
+        def under(node, depth, p):
+            yield node, depth, p
+            for child, own in _positions(children[node]):
+                yield from under(child, depth + 1, own if depth == 0 else p)
+
+        if pool_type == "root":
+            return sequence_pool([row[roots]], "average", pad_value)[0]
+        if pool_type != "three_way":
+            return sequence_pool([row], pool_type.replace("mean", "average"), pad_value)[0]
+        found = [x for root in roots for x in under(root, 0, np.nan)]
+        cut = round(top_fraction * (1 + max((d for _, d, _ in found), default=0)), 9)
+        top = [node for node, d, _ in found if d < cut]
+        left = [node for node, d, p in found if d >= cut and p <= 0.5]
+        right = [node for node, d, p in found if d >= cut and p >= 0.5]
+        return sequence_pool([row[top], row[left], row[right]], "max", pad_value).ravel()
+
+    return np.array([pool(*forest) for forest in _forests(nodes, parents, edge_set)])
+
+
 def reshape(x, shape):
     values = np.concatenate(x) if isinstance(x, list) else x
     result = values.reshape([values.shape[i] if n == 0 else n for i, n in enumerate(shape)])

@@ -29,7 +29,10 @@ from tfops.layers import (
     SpectralNorm,
     ToPadded,
     ToRagged,
+    TreeCoding,
     TreeConv,
+    TreeParent,
+    TreePool,
 )
 
 pytestmark = [
@@ -77,6 +80,10 @@ CASES = {
     "to_ragged": (lambda: [L.Embedding(5, 4, mask_zero=True), ToRagged()], [IDS]),
     "attention": (lambda: [OnPadded(L.Attention())], [SEQUENCES, rows([1, 2, 3], 4)]),
     "tree": (lambda: [TreeConv(3, max_depth=3), SequencePool()], [SEQUENCES, PARENTS]),
+    "tree_coding": (lambda: [TreeCoding(bias_initializer="ones")], [SEQUENCES, PARENTS]),
+    "tree_parts": (lambda: [TreePool("three_way", top_fraction=0.3)], [SEQUENCES, PARENTS]),
+    "tree_root": (lambda: [TreePool("root")], [tf.constant(normal(3, 4, 4)), EDGES]),
+    "tree_parent": (lambda: [TreeParent()], [SEQUENCES, PARENTS]),
     "tree_edges": (lambda: [TreeConv(3)], [tf.constant(normal(3, 4, 4)), EDGES]),
 }
 

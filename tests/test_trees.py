@@ -1,16 +1,43 @@
 import ast
 import collections
+import dataclasses
 import inspect
+import pickle
 from xml.etree import ElementTree
 
+import conllu
+import nltk
 import numpy as np
 import pytest
 import tensorflow as tf
 import tree_sitter
 import tree_sitter_c
+from spacy.tokens import Doc
+from spacy.vocab import Vocab
 
 import tfops
 from tfops import trees
+
+# A parent after its child, and a second root.
+FOREST = trees.Tree("abcdef", [2, 2, -1, 0, -1, 0])
+DOC = Doc(
+    Vocab(), ["Dogs", "chase", "cats", "Run", "now"], heads=[1, 1, 1, 3, 3], deps=list("aRbRc")
+)
+CONLLU = """1-2\tDon't\t_
+1\tDo\t3
+2\tn't\t3
+3\tgo\t0
+3.1\tgo\t_
+4\thome\t3
+"""
+
+
+def sentence(text=CONLLU):
+    return conllu.parse(text, fields=["id", "form", "head"])[0]
+
+
+def having(**features):
+    return trees.Tree("ab", [-1, 0], features)
 
 
 def test_from_ast_numbers_reused_objects_apart():
@@ -41,11 +68,96 @@ def test_from_tree_sitter():
     ]
     assert tree.parents == [-1, 0, 1, 1, 3, 3, 5, 6, 6, 1, 9, 10, 11, 11]
     assert trees.from_tree_sitter(parsed) == tree
+    assert tree.sources[-2].text == b"x"
+    assert trees.from_tree_sitter(parsed, lambda x: x.text.decode()).labels[-2:] == ["x", "1"]
+
+
+def test_sources_lead_back_to_lines_and_are_no_part_of_the_value():
+    tree = trees.from_ast(ast.parse("a\nb"), lambda x: getattr(x, "id", "-"))
+    assert tree.sources[tree.labels.index("b")].lineno == 2
+    bare = trees.Tree(tree.labels, tree.parents)
+    assert (tree, repr(tree)) == (bare, repr(bare))
+    tree = trees.from_spacy(DOC)  # whose tokens refuse to be pickled
+    tree = dataclasses.replace(tree, features={"vector": np.eye(5)})
+    copy = pickle.loads(pickle.dumps(tree))
+    assert (copy, copy.sources, tree.sources[2]) == (tree, None, DOC[2])
+    assert copy != dataclasses.replace(tree, features={"vector": -np.eye(5)})
+
+
+def test_from_nltk():
+    parse = nltk.Tree.fromstring("(S (NP (D the) (N dog)) (VP barks) (X))")
+    tree = trees.from_nltk(parse)
+    assert tree.labels == ["S", "NP", "D", "the", "N", "dog", "VP", "barks", "X"]
+    assert tree.parents == [-1, 0, 1, 2, 1, 4, 0, 6, 0]
+    assert tree.sources[4] is parse[0, 1]
+    assert trees.from_nltk(nltk.ParentedTree.convert(parse)) == tree
+    assert trees.from_nltk(nltk.Tree(3, [("dog", "NN")])).labels == ["3", "dog/NN"]
+
+
+def test_from_spacy():
+    assert trees.from_spacy(DOC) == trees.Tree([x.text for x in DOC], [1, -1, 1, -1, 3])
+    assert trees.from_spacy(DOC[2:], lambda x: x.dep_) == trees.Tree("bRc", [-1, -1, 1])
+    assert len(trees.from_spacy(DOC[:0])) == 0
+
+
+def test_from_conllu():
+    tree = trees.from_conllu(sentence())
+    assert tree == trees.Tree(["Do", "n't", "go", "home"], [2, 2, -1, 2])
+    assert [x["id"] for x in tree.sources] == [1, 2, 3, 4]
+    filtered = sentence().filter(form=lambda x: x != "Do")
+    assert trees.from_conllu(filtered, lambda x: str(x["id"])) == trees.Tree("234", [1, -1, 1])
+
+
+def test_max_nodes_counts_exactly():
+    assert len(trees.from_root(0, lambda n: [n + 1] if n < 2 else [], str, max_nodes=3)) == 3
+
+
+def test_depths_and_leaf_counts():
+    assert (FOREST.depths, FOREST.leaf_counts) == ([1, 1, 0, 2, 0, 2], [2, 1, 3, 1, 1, 1])
+
+
+def test_batch_of_features():
+    first = having(size=[1, 2], vector=np.eye(2, dtype="float16"), word=["x", "é"])
+    empty = trees.Tree([], [], {"size": [], "vector": [], "word": []})
+    _, parents, *found = trees.batch([first, empty, first], ["word", "vector", "size"])
+    assert [x.dtype for x in found] == [tf.string, tf.float16, tf.int32]
+    assert [x.row_splits is parents.row_splits for x in found] == [True] * 3
+    assert found[0][2].numpy().tolist() == [b"x", "é".encode()]
+    assert found[1].to_list() == [[[1, 0], [0, 1]], [], [[1, 0], [0, 1]]]
+    assert trees.batch([having(x=[1, 2]), having(x=[0.5, 1])], ["x"])[2].to_list() == [
+        [1, 2],
+        [0.5, 1],
+    ]
+
+
+def drawn(tree, scores=None):
+    """The labels and the boxes."""
+    svg = ElementTree.fromstring(tree.draw(scores)._repr_svg_())
+    return [x.text for x in svg.findall("{*}text")], svg.findall("{*}rect")
+
+
+def test_the_views():
+    assert FOREST.pretty() == "c\n  a\n    d\n    f\n  b\ne"
+    labels, boxes = drawn(FOREST, tf.constant([4.0, 0, -2, 0, 0, 0]))
+    assert labels == list("cadfbe")
+    assert len({(x.get("x"), x.get("y")) for x in boxes}) == 6
+    assert boxes[0].get("fill") != boxes[1].get("fill")
+    opacities = [float(x.get("fill-opacity")) for x in boxes]
+    np.testing.assert_allclose(opacities, [0.425, 0.85, 0, 0, 0, 0], atol=0.01)
+    assert (trees.Tree([], []).pretty(), drawn(trees.Tree([], []))) == ("", ([], []))
+
+
+def test_the_views_escape_labels():
+    tree = trees.Tree(["<script>&", "a\nb\x00\ud800é"], [-1, 0])
+    assert drawn(tree)[0] == tree.pretty().split() == ["<script>&", r"a\nb\x00\ud800é"]
 
 
 def test_a_chain_100_000_deep():
     tree = trees.from_root(0, lambda n: [n + 1] if n < 99_999 else [], str)
     assert tree.parents == list(range(-1, 99_999))
+    assert (tree.depths[-1], tree.leaf_counts[0]) == (99_999, 1)
+    assert tree.pretty().splitlines()[1000:] == ["... and 99,000 more nodes"]
+    assert drawn(tree)[0][300:] == ["... and 99,700 more nodes"]
     _, parents = trees.batch([tree])
     nodes = parents.with_values(tf.ones([len(tree), 1]))
     result = tfops.raw.ragged_tree_conv(nodes, parents, tf.ones([1, 3]))
@@ -74,6 +186,29 @@ def test_from_heads_and_batch():
         (lambda: trees.from_heads("ab", [-1, 0]), r"`heads` must hold integers from 1 to 2, or 0"),
         (lambda: trees.from_heads("ab", ["2", "0"]), r"`heads` must hold integers.*'2'"),
         (lambda: trees.from_root(0, lambda n: [(n + 1) % 3], str), r"`children`.*cycle"),
+        (lambda: trees.from_root([], lambda _: [[]], str, max_nodes=9), r"`max_nodes=9`.*cycle"),
+        (lambda: trees.from_root(0, range, str, max_nodes=0), r"`max_nodes`.*=0"),
+        (lambda: trees.from_heads("abc", [1, 1, 1]), r"spaCy's numbering.*`from_spacy`"),
+        (lambda: trees.from_heads("abc", [2, 2, 2]), r"spaCy's numbering"),
+        (lambda: trees.from_heads("ab", [2, 1]), r"^A tree must have no cycle"),
+        (lambda: trees.from_ast(ast.parse(""), "id"), r"`label` must be a function.*'id'"),
+        (lambda: trees.from_nltk("(S x)"), r"`tree` must be an `nltk.Tree`.*str"),
+        (lambda: trees.from_spacy(DOC[0]), r"`doc` must be a spaCy Doc or Span.*Token"),
+        (lambda: trees.from_spacy(Doc(Vocab(), ["a", "b"])), r"with a parser.*2 tokens"),
+        (lambda: trees.from_conllu([sentence()]), r"`sentence` must be a `conllu.TokenList`"),
+        (lambda: trees.from_conllu(sentence("1\ta\t_")), r"id 1 with the head None"),
+        (lambda: trees.from_conllu(sentence("1\ta\t5")), r"id 1 with the head 5"),
+        (lambda: having(x=[1]), r"`features\['x'\]` must have an entry.*1 for 2"),
+        (lambda: having(x=[[1], [2, 3]]), r"same shape for each node.*\[2, 3\]"),
+        (lambda: having(x=[1, "a"]), r"numbers or strings"),
+        (lambda: having(x=[None, 1]), r"numbers or strings"),
+        (lambda: trees.Tree("a", [-1], [1]), r"`features` must map names.*list"),
+        (lambda: trees.Tree("a", [-1], sources=[]), r"`sources` must have an entry"),
+        (lambda: trees.batch([having(x=[1, 2]), FOREST], ["x"]), r"'x', and tree 1 has \[\]"),
+        (lambda: trees.batch([having(x=[1, 2]), having(x=np.eye(2))], ["x"]), r"\(2,\) in tree 1"),
+        (lambda: trees.batch([], "x"), r"`features` must be a list"),
+        (lambda: FOREST.draw([1]), r"`scores`.*6 nodes.*\(1,\)"),
+        (lambda: FOREST.draw([np.nan] * 6), r"`scores` must be finite.*nan at index 0"),
         (lambda: trees.from_ast("x = 1"), r"`node` must be an `ast.AST`.*str"),
         (lambda: trees.from_tree_sitter(b"int x;"), r"`node` must be a tree-sitter.*bytes"),
         (lambda: trees.batch([ast.parse("x")]), r"`trees` must hold `Tree`s.*Module"),

@@ -82,6 +82,17 @@ SAMPLES = [
     Sample("pool_nested", layers.SequencePool, _nested()),
     Sample("tree", lambda: layers.TreeConv(3, max_depth=3, coefficients="paper"), RAGGED, PARENTS),
     Sample("tree_edges", lambda: layers.TreeConv(3, 2, activation="tanh"), _padded(3, 4, 4), EDGES),
+    Sample(
+        "tree_coding", lambda: layers.TreeCoding("elu", bias_initializer="ones"), RAGGED, PARENTS
+    ),
+    Sample(
+        "tree_pool",
+        lambda: layers.TreePool("three_way", top_fraction=0.3, pad_value=-1.0),
+        RAGGED,
+        PARENTS,
+    ),
+    Sample("tree_root", lambda: layers.TreePool("root"), _padded(3, 4, 4), EDGES),
+    Sample("tree_parent", layers.TreeParent, RAGGED, PARENTS),
     Sample("reshape", lambda: layers.RaggedReshape((2, -1)), RAGGED),
     Sample("per_step", lambda: layers.PerStep(keras.layers.Dense(3)), RAGGED, raw_calls=0),
     Sample(
@@ -234,6 +245,12 @@ BAD_LAYERS = [
         r"tree 1 has 2 nodes and 0 edges",
         InvalidArgument,
     ),
+    (lambda: layers.TreeCoding()(RAGGED), r"called on \[nodes, parents\]"),
+    (lambda: layers.TreeParent()([RAGGED]), r"called on \[nodes, parents\]"),
+    (lambda: layers.TreePool()(RAGGED), r"called on \[nodes, parents\]"),
+    (lambda: layers.TreePool("last"), r"`pool_type` must be one of.*'last'"),
+    (lambda: layers.TreePool(top_fraction=-1), r"`top_fraction`.*=-1"),
+    (lambda: layers.TreePool()([RAGGED, abs(PARENTS)]), r"no cycle.*tree 0", InvalidArgument),
     (lambda: layers.RaggedReshape((3,))(RAGGED), r"`target_shape` must keep.*\[3\]"),
     (lambda: layers.RaggedReshape((-1, -1)), r"`target_shape`.*at most one -1"),
     (lambda: layers.PerStep(keras.layers.Embedding(2, 2, mask_zero=True)), r"not make a mask"),

@@ -66,7 +66,14 @@ class Call:
     def specs(self, leaves):
         """Specs with the leading axes unknown, except for weights."""
         names = [name for name, v in self.arguments.items() for _ in _parts(v)]
-        unknown = {"filter": 0, "padding_data": 0, "nodes_vector": 2, "edge_set": 2}
+        unknown = {
+            "filter": 0,
+            "padding_data": 0,
+            "bias": 0,
+            "combination": 0,
+            "nodes_vector": 2,
+            "edge_set": 2,
+        }
         counts = [unknown.get(name, 1) for name in names]
         return [
             tf.TensorSpec([None] * n + x.shape[n:], x.dtype)
@@ -145,6 +152,13 @@ PADDED = {"nodes_vector": normal(3, 6, 2), "edge_set": EDGES, "filter": normal(2
 PARENTS = id_rows([2, 2, -1, 2, 0, 4], [], [-1, -1, 1])
 RAGGED = {"nodes": rows([6, 0, 3], 2), "parents": PARENTS, "filter": normal(2, 3, 2)}
 BY_EDGES = {"nodes": rows([5, 1, 2], 2), "edge_set": EDGES, "filter": normal(2, 3, 2)}
+TREES = {"nodes": RAGGED["nodes"], "parents": PARENTS}
+CODING = {
+    **RAGGED,
+    "filter": normal(2, 2, 2),
+    "bias": normal(2),
+    "combination": normal(2, 2, 2, seed=1),
+}
 SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
 
 SAMPLES = [
@@ -183,6 +197,10 @@ SAMPLES = [
     Call("tree_conv", "paddle", PADDED, {"max_depth": 3}),
     Call("ragged_tree_conv", "paper", RAGGED, {"max_depth": 3, "coefficients": "paper"}),
     Call("ragged_tree_conv", "edges", BY_EDGES, {"parents": None}),
+    Call("tree_coding", "forest", CODING),
+    Call("tree_pool", "parts", TREES, {"pool_type": "three_way", "top_fraction": 0.2}),
+    Call("tree_pool", "root", TREES, {"pool_type": "root", "pad_value": -2.0}),
+    Call("tree_parent", "forest", TREES),
     Call("reshape", "rows", {"x": rows([2, 0, 1], 6)}, {"shape": [0, -1, 2]}),
     Call("reshape", "dense", {"x": rows([2, 0, 1], 6)}, {"shape": [-1, 2]}),
 ]
@@ -215,6 +233,7 @@ def _splits(*splits):
 SPECTRAL, SHUFFLE, CONV = "spectral_norm-first", "shuffle_channel-first", "sequence_conv-centred"
 POOL, TREE, FOREST = "sequence_pool-max", "tree_conv-paddle", "ragged_tree_conv-paper"
 WINDOWS, TOP, EXPAND = "sequence_window_pool-max", "sequence_top_k-three", "sequence_expand-rows"
+CODES, PARTS, DOWN = "tree_coding-forest", "tree_pool-parts", "tree_parent-forest"
 
 # These show in the shapes, dtypes or options, and so raise while tracing.
 BAD_ARGUMENTS = [
@@ -348,6 +367,19 @@ BAD_ARGUMENTS = [
         TypeError,
         parents=id_rows([-1], dtype="float32"),
     ),
+    bad(
+        CODES,
+        "filter",
+        r"`filter` must have shape \[2, 2, 2\].*\(2, 3, 2\)",
+        filter=normal(2, 3, 2),
+    ),
+    bad(CODES, "bias", r"`bias` must have shape \[2\].*\(1,\)", bias=normal(1)),
+    bad(CODES, "mix", r"`combination` must have shape.*\(2, 2\)", combination=normal(2, 2)),
+    bad(CODES, "name", r"`activation` must be a function.*'relu'", TypeError, activation="relu"),
+    bad(CODES, "narrow", r"`activation` must keep the 2 features", activation=lambda x: x[:, :1]),
+    bad(PARTS, "type", r"`pool_type` must be one of.*'first'", pool_type="first"),
+    bad(PARTS, "fraction", r"`top_fraction` must be from 0 to 1.*=60", top_fraction=60),
+    bad(DOWN, "both", r"`parents` must be None.*both", edge_set=EDGES),
     bad("reshape-dense", "empty", r"`shape` must have at least one entry", shape=[]),
     bad("reshape-dense", "open", r"at most one -1.*\[-1, -1\]", shape=[-1, -1]),
     bad("reshape-dense", "negative", r"`shape\[0\]`.*at least -1", shape=[-2, 9]),
@@ -402,6 +434,10 @@ BAD_TREES = [
         parents=_parents(-1, 0),
     ),
     bad(FOREST, "long", r"`parents`.*equal length.*tree\W+2", parents=_parents(-1, 0, 0, 0)),
+    *(
+        bad(op, "cycle", r"`parents` must have no cycle.*tree\W+2", parents=_parents(1, 2, 0))
+        for op in (CODES, PARTS, DOWN)
+    ),
 ]
 
 # These may show only when the graph runs.

@@ -16,7 +16,7 @@ from tfops._ops.conv import winograd
 from tfops.layers import SequenceConv, SpectralNorm
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
-WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand"}
+WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand", "tree_parent"}
 
 
 def uncompiled_float_ops(function):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("xla")
 
 each_sample = pytest.mark.parametrize("call", SAMPLES, ids=str)
 # One sample for each path through the kernels, where more would only repeat the same plumbing.
-REPEATS = {"middle", "tolerance", "axes", "valid", "average", "sqrt", "edges", "dense"}
+REPEATS = {"middle", "tolerance", "axes", "valid", "average", "sqrt", "edges", "dense", "root"}
 each_kernel = pytest.mark.parametrize(
     "call", [c for c in SAMPLES if c.label not in REPEATS], ids=str
 )
@@ -84,6 +84,20 @@ def test_output(call, ints):
 def test_first_order(call):
     leaves = call.leaves()
     assert_all_close(step(call)(*leaves), reference_step(call, leaves))
+
+
+@each_kernel
+def test_a_nan_shows_in_every_output_that_reads_it(call):
+    """XLA's maximum, for one, skips NaN."""
+    leaves = call.leaves()
+    x = leaves[0].numpy()
+    jacobian = differences(lambda x: call.flat_reference(x, *leaves[1:]), x).reshape(-1, x.size)
+    reads = np.abs(jacobian) > 1e-4
+    entry = reads.sum(0).argmax()
+    x.flat[entry] = np.nan
+    found = np.ravel(call.flat(tf.constant(x), *leaves[1:]))
+    assert reads[:, entry].any()
+    assert np.isnan(found[reads[:, entry]]).all()
 
 
 @each_kernel

@@ -24,15 +24,15 @@ POOL_TYPES = ("sum", "average", "mean", "sqrt", "max", "first", "last")
 
 
 def pool(x: tf.RaggedTensor, pool_type: str, pad_value: float) -> tf.Tensor | tf.RaggedTensor:
-    pool_type = "average" if pool_type == "mean" else pool_type
     # As text, since a NaN would never equal the one that an earlier call was traced for.
     options = {"pool_type": pool_type, "pad_value": repr(pad_value)}
-    return with_innermost(x, _pool_rows(x.flat_values, innermost_splits(x), **options), None)
+    return with_innermost(x, pool_rows(x.flat_values, innermost_splits(x), **options), None)
 
 
 @one_call(1, 1)
-def _pool_rows(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: str) -> tf.Tensor:
+def pool_rows(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: str) -> tf.Tensor:
     layout = (checked_splits("x", x, splits),)
+    pool_type = "average" if pool_type == "mean" else pool_type
     options = {"pool_type": pool_type, "pad_value": float(pad_value)}
     pooled = Op(_forward, _backward)(as_matrix(x), layout=layout, **options)
     return tf.reshape(pooled, [tf.size(splits) - 1, *x.shape[1:]])

@@ -14,7 +14,10 @@ from tfops.layers._shuffle_channel import ShuffleChannel
 from tfops.layers._spectral_norm import SpectralNorm
 from tfops.layers._to_padded import ToPadded
 from tfops.layers._to_ragged import ToRagged
+from tfops.layers._tree_coding import TreeCoding
 from tfops.layers._tree_conv import TreeConv
+from tfops.layers._tree_parent import TreeParent
+from tfops.layers._tree_pool import TreePool
 
 __all__ = [
     "OnPadded",
@@ -31,5 +34,8 @@ __all__ = [
     "SpectralNorm",
     "ToPadded",
     "ToRagged",
+    "TreeCoding",
     "TreeConv",
+    "TreeParent",
+    "TreePool",
 ]

@@ -1,26 +1,19 @@
 """Convolution over trees, as a layer."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-import tensorflow as tf
-
 from tfops import raw
 from tfops._core import checks
-from tfops._core.packing import as_rows
 from tfops._keras.base import for_layer, register
 from tfops._keras.filter_layer import FilterLayer
-from tfops._keras.quirks.masks import comes_later, masks_of
 from tfops._keras.shapes import Shape
+from tfops._keras.tree_layer import TreeLayer, as_matrix
 from tfops._ops.tree.conv import check_options
-from tfops._ops.tree.links import check_edge_set, node_mask
-from tfops._ops.tree.validation import keep_numbering
 
 
 @register
-class TreeConv(FilterLayer):
+class TreeConv(TreeLayer, FilterLayer):
     """Mou et al.'s tree-based convolution: each node mixes its features with its descendants'.
 
     Call it on `[nodes, parents]`, as `raw.ragged_tree_conv` takes them, or on `[nodes, edge_set]`,
@@ -87,66 +80,25 @@ class TreeConv(FilterLayer):
         self.validate = validate
 
     def build(self, input_shape: Sequence[Shape]) -> None:
-        self._check_ranks(input_shape)
-        shape = (self._features(input_shape[0]), 3, *self._outputs)
-        self._add_kernel_and_bias(shape, self._initialize)
-
-    def _initialize(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
-        """Show the initializer a matrix, from which it reads the right fan-in and fan-out."""
-        if isinstance(self.kernel_initializer, keras.initializers.Constant):
-            return self.kernel_initializer(shape, dtype=dtype)  # its value may be a whole kernel
-        matrix = (3 * shape[0], math.prod(shape[2:]))
-        return tf.reshape(self.kernel_initializer(matrix, dtype=dtype), shape)
+        shape = (self._node_features(input_shape), 3, *self._outputs)
+        self._add_kernel_and_bias(shape, as_matrix(self.kernel_initializer))
 
     def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        self._check_ranks(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
-        nodes, links = inputs
-        self._features(nodes.shape, self.kernel.shape[0])
-        mask = self._node_mask(inputs, masks_of(nodes, mask)[0])
-        steps = self._steps(checks.floats("nodes", nodes), mask)
-        edge_set, parents = (links, None) if links.shape.rank == 3 else (None, links)
-        if parents is not None:
-            if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
-                parents = checks.same_steps("parents", parents, nodes, "the nodes")
-                parents = steps.select(keep_numbering(parents, mask))
-            parents = as_rows(parents)
+        steps, links = self._trees(inputs, mask, self.kernel.shape[0])
         with for_layer(training):
             outputs = raw.ragged_tree_conv(
                 steps.rows,
-                parents,
-                checks.weights("kernel", self.kernel, nodes.dtype),
+                filter=checks.weights("kernel", self.kernel, steps.rows.dtype),
                 max_depth=self.max_depth,
                 coefficients=self.coefficients,
                 validate=self.validate,
-                edge_set=edge_set,
+                **links,
             )
         return steps.restore(self._activate(outputs, training).flat_values)
 
-    def _node_mask(self, inputs: Sequence[Any], mask: Any) -> Any:
-        nodes, links = inputs
-        if len(links.shape) == 2 or isinstance(nodes, tf.RaggedTensor):
-            return mask
-        if comes_later(nodes):
-            return None
-        if mask is not None:
-            mask = tf.cast(checks.same_steps("mask", mask, nodes, "the nodes"), tf.bool)
-        return node_mask(nodes, check_edge_set(links), mask)
-
-    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
-        return self._node_mask(inputs, keras.tree.flatten(mask)[0])
-
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
-        self._check_ranks(input_shape)
+        self._node_features(input_shape)
         return (*input_shape[0][:2], *self._activated(self._outputs).shape[1:])
-
-    def _check_ranks(self, input_shape: Sequence[Shape]) -> None:
-        ranks = [len(shape) if isinstance(shape, Sequence) else None for shape in input_shape]
-        if ranks not in ([3, 2], [3, 3]):
-            raise ValueError(
-                f"`{self.name}` must be called on [nodes, parents] or [nodes, edge_set], of shapes "
-                "[rows, nodes, features], [rows, nodes] and [rows, edges, 2]. "
-                f"Received: shapes {input_shape}"
-            )
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,10 @@ from tfops.raw._sequence_top_k import sequence_top_k
 from tfops.raw._sequence_window_pool import sequence_window_pool
 from tfops.raw._shuffle_channel import shuffle_channel
 from tfops.raw._spectral_norm import operator_norm, spectral_norm
+from tfops.raw._tree_coding import tree_coding
 from tfops.raw._tree_conv import ragged_tree_conv, tree_conv
+from tfops.raw._tree_parent import tree_parent
+from tfops.raw._tree_pool import tree_pool
 
 __all__ = [
     "operator_norm",
@@ -25,5 +28,8 @@ __all__ = [
     "sequence_window_pool",
     "shuffle_channel",
     "spectral_norm",
+    "tree_coding",
     "tree_conv",
+    "tree_parent",
+    "tree_pool",
 ]

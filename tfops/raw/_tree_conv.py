@@ -8,7 +8,7 @@ from tfops._core import checks
 from tfops._core.packing import Packing, as_padded, as_rows
 from tfops._core.tracing import no_autograph
 from tfops._ops.tree.conv import check_options, convolve
-from tfops._ops.tree.links import check_edge_set, node_mask
+from tfops._ops.tree.links import check_edge_set, check_trees, node_mask
 
 
 @no_autograph
@@ -57,8 +57,7 @@ def tree_conv(
     options = _options(max_depth, coefficients, validate)
     packing = Packing(node_mask(nodes, edge_set))
     rows = packing.pack_rows(as_rows(nodes))
-    result = convolve(rows, edge_set, filter, **options)
-    return as_padded(packing.unpack(result.flat_values), nodes)
+    return as_padded(packing.unpack(convolve(rows, edge_set, filter, **options)), nodes)
 
 
 @no_autograph
@@ -101,21 +100,10 @@ def ragged_tree_conv(
     >>> tfops.raw.ragged_tree_conv(nodes, parents, tf.ones([1, 3])).to_list()
     [[3.25, 1.0, 1.0], [1.0]]
     """
-    if checks.ragged_batch("nodes", nodes).shape.rank != 3:
-        raise ValueError(
-            f"`nodes` must have shape [rows, (nodes), features]. Received: shape {nodes.shape}"
-        )
-    if edge_set is not None and parents is not None:
-        raise ValueError("`parents` must be None when `edge_set` is given. Received: both")
-    if edge_set is None and checks.ragged("parents", parents).shape.rank != 2:
-        raise ValueError(
-            f"`parents` must have shape [rows, (nodes)]. Received: shape {parents.shape}"
-        )
+    links = check_trees(nodes, parents, edge_set)
     filter = _check_filter(filter, nodes)
     options = _options(max_depth, coefficients, validate)
-    return convolve(
-        nodes, parents if edge_set is None else check_edge_set(edge_set), filter, **options
-    )
+    return nodes.with_values(convolve(nodes, links, filter, **options))
 
 
 def _options(max_depth: Any, coefficients: Any, validate: bool) -> dict[str, Any]:

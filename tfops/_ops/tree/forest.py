@@ -47,13 +47,13 @@ def link(
         in_range, linked = in_range & (child >= -1) & (child < slots.length), linked & (child >= 0)
     above = tf.where(in_range & linked, slots.begin + parent, spare)
     children = tf.math.unsorted_segment_sum(tf.ones_like(above), above, size)
-    order = _sorted(above)
+    order = ascending(above)
     rank, shared = _ranks(above, order, children), tf.zeros([size], tf.bool)
     if child is not None:
         lower = tf.where(in_range & linked, slots.begin + child, spare)
         parent_count, above, rank = _by_child(above, lower, rank)
         above = tf.where(tf.equal(parent_count, 1), above, spare)
-        order = _sorted(above)
+        order = ascending(above)
         shared = (parent_count > 1) & (slots.length > 0)
     forest = Forest(above, rank, children, order, tf.zeros([size], tf.bool))
     if not validate:
@@ -71,8 +71,13 @@ def link(
     return forest._replace(broken=in_tree > 0), faults
 
 
-def _sorted(upper: tf.Tensor) -> tf.Tensor:
-    return tf.math.top_k(-upper, tf.size(upper)).indices  # stable, so siblings keep their order
+def most_children(forest: Forest) -> tf.Tensor:
+    return tf.reduce_max(tf.pad(forest.children[:-1], [[0, 1]]))
+
+
+def ascending(ids: tf.Tensor) -> tf.Tensor:
+    """The order that sorts `ids`. It is stable, so siblings keep theirs."""
+    return tf.math.top_k(-ids, tf.size(ids)).indices
 
 
 def _ranks(upper: tf.Tensor, order: tf.Tensor, children: tf.Tensor) -> tf.Tensor:

@@ -1,12 +1,58 @@
 """Reading parents or an edge set as a `Forest`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.rows import checked_splits, lengths_of, slots_of, spread
+from tfops._core.tracing import one_call
 from tfops._ops.tree.forest import Forest, link
 from tfops._ops.tree.validation import report_edges, report_parents, require_rows, same_rows
+
+
+def check_trees(nodes: Any, parents: Any, edge_set: Any) -> Any:
+    """Check the arguments of a raw op. Returns the ragged parents or the padded edge set."""
+    if checks.ragged_batch("nodes", nodes).shape.rank != 3:
+        raise ValueError(
+            f"`nodes` must have shape [rows, (nodes), features]. Received: shape {nodes.shape}"
+        )
+    if edge_set is not None and parents is not None:
+        raise ValueError("`parents` must be None when `edge_set` is given. Received: both")
+    if edge_set is not None:
+        return check_edge_set(edge_set)
+    if checks.ragged("parents", parents).shape.rank != 2:
+        raise ValueError(
+            f"`parents` must have shape [rows, (nodes)]. Received: shape {parents.shape}"
+        )
+    return parents
+
+
+def over_forest(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn `body(x, splits, forest, *weights, **options)` into a function of a batch of trees.
+
+    That takes `(nodes, links, *weights, validate, **options)`, with `links` from `check_trees`.
+    """
+
+    @one_call(1, 1, 1, 1, 0, 0)
+    def by_parents(x: Any, splits: Any, *rest: Any, validate: bool, **options: Any) -> Any:
+        forest = from_parents(x, splits, *rest[:2], validate=validate)
+        return body(x, splits, forest, *rest[2:], **options)
+
+    @one_call(1, 1, 2, 0, 0)
+    def by_edges(x: Any, splits: Any, *rest: Any, validate: bool, **options: Any) -> Any:
+        forest = from_edges(x, splits, rest[0], validate=validate)
+        return body(x, splits, forest, *rest[1:], **options)
+
+    def run(nodes: tf.RaggedTensor, links: Any, *weights: tf.Tensor, **options: Any) -> Any:
+        x, splits = nodes.values, nodes.row_splits
+        if isinstance(links, tf.RaggedTensor):
+            return by_parents(x, splits, links.values, links.row_splits, *weights, **options)
+        return by_edges(x, splits, links, *weights, **options)
+
+    return run
 
 
 @on_host

@@ -1,0 +1,105 @@
+"""The coding layer of Mou et al. (arXiv:1409.5718): a node's code is made from its children."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfops._core.indexing import on_host
+from tfops._core.kernel import Source
+from tfops._core.op import Op
+from tfops._core.precision import accumulator, widened
+from tfops._core.segments import Segments
+from tfops._core.tracing import one_call
+from tfops._ops.bias import add_bias
+from tfops._ops.tree.forest import Forest
+from tfops._ops.tree.inner import Inner, inner_nodes, products
+from tfops._ops.tree.jumping import leaf_counts
+from tfops._ops.tree.links import over_forest
+from tfops._ops.tree.moves import rearranged
+
+
+class _Routes(NamedTuple):
+    """The inner nodes' results are laid before all the nodes, and the outputs chosen from both."""
+
+    nodes: tf.Tensor  # the slot of each inner node
+    number: tf.Tensor  # as in `Inner`
+    sources: tf.Tensor  # of each output
+    places: tf.Tensor  # the output that each candidate becomes, or their count
+
+
+def code(
+    nodes: tf.RaggedTensor,
+    links: Any,
+    filter: tf.Tensor,
+    bias: tf.Tensor | None,
+    combination: tf.Tensor,
+    activation: Callable[[tf.Tensor], tf.Tensor],
+    validate: bool,
+) -> tf.Tensor:
+    """The activation runs between two graphs, since it may have weights."""
+    sums, routes = _from_children(nodes, links, filter, validate=validate)
+    codes = activation(sums if bias is None else add_bias(sums, bias))
+    if codes.shape[1:] != sums.shape[1:]:
+        raise ValueError(
+            f"`activation` must keep the {sums.shape[1]} features. Received: shape {codes.shape}"
+        )
+    return _combined(nodes.values, codes, combination, *routes)
+
+
+@over_forest
+def _from_children(
+    x: tf.Tensor, _: tf.Tensor, forest: Forest, filter: tf.Tensor
+) -> tuple[tf.Tensor, _Routes]:
+    inner = inner_nodes(forest, accumulator(x.dtype))
+    sums = Op(_sum, _spread)(widened(x), layout=(inner.children, *_sides(forest, inner)))
+    return tf.cast(products(_by_side(filter), *sums), x.dtype), _routes(forest, inner)
+
+
+@one_call(1, 1, 0, 1, 1, 1, 1)
+def _combined(
+    x: tf.Tensor, codes: tf.Tensor, combination: tf.Tensor, *layout: tf.Tensor
+) -> tf.Tensor:
+    routes, wide = _Routes(*layout), widened(x)
+    own = rearranged(wide, routes.nodes, routes.number)
+    mixed = products(_by_side(combination), own, tf.cast(codes, own.dtype))
+    return tf.cast(rearranged(tf.concat([mixed, wide], 0), routes.sources, routes.places), x.dtype)
+
+
+def _by_side(weight: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(widened(weight), [1, 0, 2])
+
+
+@on_host
+def _sides(forest: Forest, inner: Inner) -> tuple[tf.Tensor, tf.Tensor]:
+    """What each node counts for in its parent's left and right sums."""
+    leaves = tf.cast(tf.maximum(leaf_counts(forest), 1), inner.p.dtype)
+    share = (leaves / tf.gather(leaves, forest.parent))[:-1]
+    return share * (1 - inner.p), share * inner.p
+
+
+@on_host
+def _routes(forest: Forest, inner: Inner) -> _Routes:
+    """In an export `inner` lists the leaves too, so this asks the forest."""
+    leaf, count = tf.equal(forest.children[:-1], 0), inner.children.count
+    slots, total = tf.range(tf.size(leaf)), tf.size(leaf)
+    sources = tf.where(leaf, count + slots, inner.number)
+    places = [tf.gather(tf.where(leaf, total, slots), inner.nodes), tf.where(leaf, slots, total)]
+    sources = tf.where(forest.broken[:-1], count + total + 1, sources)
+    return _Routes(inner.nodes, inner.number, sources, tf.concat(places, 0))
+
+
+def _sum(x: tf.Tensor, children: Segments, left: tf.Tensor, right: tf.Tensor) -> list[tf.Tensor]:
+    return children.sums(x, left, right)
+
+
+def _spread(
+    d_left: tf.Tensor,
+    d_right: tf.Tensor,
+    x: tf.Tensor,
+    children: Segments,
+    left: tf.Tensor,
+    right: tf.Tensor,
+) -> tf.Tensor:
+    d_left, d_right = (Source.of(g).take(children.ids) for g in (d_left, d_right))
+    return left[:, None] * d_left + right[:, None] * d_right

@@ -1,0 +1,79 @@
+"""The inner nodes of a forest, and the products that are taken for them alone.
+
+About half the nodes of a syntax tree are leaves, whose sums over children are zero.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfops._core.indexing import at_least, on_host
+from tfops._core.kernel import kernel
+from tfops._core.op import Op
+from tfops._core.segments import Segments
+from tfops._core.sums import outer_total
+from tfops._ops.tree.forest import Forest, most_children
+
+
+class Inner(NamedTuple):
+    """The inner nodes, numbered from 0."""
+
+    nodes: tf.Tensor  # the slot of each
+    number: tf.Tensor  # for each node; their count for a leaf, and one more in a broken tree
+    children: Segments  # the nodes, by their parents
+    inner_children: Segments  # the inner nodes, by their parents
+    p: tf.Tensor  # each node's position among its siblings
+
+
+@on_host
+def inner_nodes(forest: Forest, dtype: tf.DType) -> Inner:
+    nodes, above = at_least(forest.children[:-1] > 0), forest.parent[:-1]
+    count = tf.size(nodes)
+    number = count + tf.math.unsorted_segment_sum(
+        tf.range(-count, 0), nodes, tf.size(forest.parent)
+    )
+    parent = tf.gather(number, above)
+    rank, gaps = (
+        tf.cast(x, dtype) for x in (forest.rank[:-1], tf.gather(forest.children, above) - 1)
+    )
+    p = tf.where(gaps > 0, rank / tf.maximum(gaps, 1), tf.constant(0.5, dtype))
+    order = forest.order[:-1]  # the spare slot has no parent, so it sorts last
+    numbers = tf.gather(number, order)
+    inner_order = tf.gather(numbers, at_least(numbers < count))
+    widest = most_children(forest)
+    return Inner(
+        nodes,
+        tf.where(forest.broken, count + 1, number)[:-1],
+        Segments(parent, order, count, widest),
+        Segments(tf.gather(parent, nodes), inner_order, count, widest),
+        p,
+    )
+
+
+def products(filters: tf.Tensor, *sums: tf.Tensor) -> tf.Tensor:
+    """The sum of `sums[i] @ filters[i]`."""
+    return Op(_products, _products_backward)(filters, *sums)
+
+
+def _products(filters: tf.Tensor, *sums: tf.Tensor) -> tf.Tensor:
+    return _tree_products.map(sums, filters)[0]
+
+
+def _products_backward(g: tf.Tensor, filters: tf.Tensor, *sums: tf.Tensor) -> list[tf.Tensor]:
+    *d_sums, d_filters = _tree_products_gradient.map(
+        [g, *sums], filters, joined=len(sums), summed=True
+    )
+    return [d_filters, *d_sums]
+
+
+@kernel()
+def _tree_products(*tensors: tf.Tensor) -> tf.Tensor:
+    *sums, filters = tensors
+    return tf.add_n([x @ w for x, w in zip(sums, tf.unstack(filters), strict=True)])
+
+
+@kernel()
+def _tree_products_gradient(g: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    *sums, filters = tensors
+    d_sums = [tf.matmul(g, w, transpose_b=True) for w in tf.unstack(filters)]
+    return [*d_sums, tf.stack([outer_total(x, g) for x in sums])]

@@ -1,0 +1,121 @@
+"""Pooling the nodes of each tree, or of its parts."""
+
+import fractions
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.indexing import at_least, on_host, scatter_sum
+from tfops._core.kernel import Source
+from tfops._core.op import Op
+from tfops._core.rows import Slots, checked_splits, slots_of, splits_of
+from tfops._ops.pool import pool_rows
+from tfops._ops.tree.forest import Forest, ascending
+from tfops._ops.tree.jumping import depths_and_branches
+from tfops._ops.tree.links import over_forest
+
+POOL_TYPES = ("max", "sum", "average", "mean", "sqrt", "root", "three_way")
+TOP, LEFT, RIGHT = range(3)
+# For each node: whether it is a member, and of which of its row's parts.
+Members = tuple[tf.Tensor, tf.Tensor | int]
+
+
+def check_top_fraction(value: Any) -> float:
+    if not 0 <= checks.number("top_fraction", value) <= 1:
+        raise ValueError(f"`top_fraction` must be from 0 to 1. Received: top_fraction={value!r}")
+    return float(value)
+
+
+@over_forest
+def pool(
+    x: tf.Tensor,
+    splits: tf.Tensor,
+    forest: Forest,
+    *,
+    pool_type: str,
+    top_fraction: float,
+    pad_value: str,
+) -> tf.Tensor:
+    slots = slots_of(checked_splits("nodes", x, splits), tf.shape(x)[0])
+    rows, row = tf.size(splits) - 1, slots.row
+    if pool_type == "root":
+        pooled = _by_part(x, row, rows, [(_is_root(forest), 0)], 1, "average", pad_value)
+    elif pool_type == "three_way":
+        members = _three_ways(forest, slots, rows, top_fraction)
+        pooled = _by_part(x, row, rows, members, 3, "max", pad_value)
+    else:
+        pooled = pool_rows(x, splits, pool_type=pool_type, pad_value=pad_value)
+    return pooled + tf.gather(tf.constant([[0.0], [math.nan]], x.dtype), _broken(forest, row, rows))
+
+
+@on_host
+def _is_root(forest: Forest) -> tf.Tensor:
+    return tf.equal(forest.parent[:-1], tf.size(forest.parent) - 1)
+
+
+@on_host
+def _broken(forest: Forest, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """1 for each tree that failed validation, whose checks run before `forest.parent` is read."""
+    flags = tf.cast(forest.broken | (forest.parent < 0), tf.int32)[:-1]
+    return tf.minimum(scatter_sum(flags, row, rows + 1)[:-1], 1)
+
+
+@on_host
+def _three_ways(
+    forest: Forest, slots: Slots, rows: tf.Tensor, top_fraction: float
+) -> list[Members]:
+    """A node under the root's middle child is in both lower parts, so it is listed again."""
+    depth, branch = (y[:-1] for y in depths_and_branches(forest))
+    levels = _levels(depth, slots, rows)
+    # In integers, since 0.55 * 100 is above 55 in floats, and converters have no float64.
+    share = fractions.Fraction(top_fraction).limit_denominator(2**30)
+    top = tf.cast(depth, tf.int64) * share.denominator < tf.cast(levels, tf.int64) * share.numerator
+    gaps = tf.gather(forest.children, tf.gather(forest.parent, branch)) - 1
+    side = 2 * tf.gather(forest.rank, branch) - gaps  # has the sign of p - 0.5
+    lower = ~top & (depth > 0)
+    part = tf.where(top, TOP, tf.where(side > 0, RIGHT, LEFT))
+    return [(top | lower, part), (lower & tf.equal(side, 0), RIGHT)]
+
+
+def _levels(depth: tf.Tensor, slots: Slots, rows: tf.Tensor) -> tf.Tensor:
+    """For each node, the number of depths in its row. tf2onnx has no integer segment maximum."""
+    marks = slots.begin + tf.minimum(depth, tf.maximum(slots.length - 1, 0))  # a cycle's is any
+    met = tf.minimum(scatter_sum(tf.ones_like(marks), marks, tf.size(marks)), 1)
+    return tf.gather(scatter_sum(met, slots.row, rows + 1), slots.row)
+
+
+def _by_part(
+    x: tf.Tensor,
+    row: tf.Tensor,
+    rows: tf.Tensor,
+    members: list[Members],
+    parts: int,
+    pool_type: str,
+    pad_value: str,
+) -> tf.Tensor:
+    """Lay out the members of each part as a row of its own, and pool those."""
+    sources, splits = _grouped(row, rows, members, parts)
+    grouped = Op(lambda x, sources: Source.of(x).take(sources), _back)(x, layout=(sources,))
+    pooled = pool_rows(grouped, splits, pool_type=pool_type, pad_value=pad_value)
+    return tf.reshape(pooled[:-1], [rows, parts * x.shape[1]])
+
+
+@on_host
+def _grouped(
+    row: tf.Tensor, rows: tf.Tensor, members: list[Members], parts: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The nodes by part, and the splits. A last part of zeros takes what `at_least` adds."""
+    nodes, ids, total = [], [], tf.size(row)
+    for wanted, part in members:
+        listed = at_least(wanted)
+        nodes.append(tf.gather(tf.where(wanted, tf.range(total), total), listed))
+        ids.append(tf.gather(tf.where(wanted, row * parts + part, rows * parts), listed))
+    joined = tf.concat(ids, 0)
+    splits = splits_of(scatter_sum(tf.ones_like(joined), joined, rows * parts + 1))
+    return tf.gather(tf.concat(nodes, 0), ascending(joined)), splits
+
+
+def _back(g: tf.Tensor, x: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
+    return scatter_sum(g, sources, tf.shape(x)[0] + 1)[:-1]

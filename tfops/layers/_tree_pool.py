@@ -1,0 +1,75 @@
+"""Pooling over trees, as a layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from tfops import raw
+from tfops._core import checks
+from tfops._keras.base import for_layer, register
+from tfops._keras.shapes import Shape
+from tfops._keras.tree_layer import TreeLayer
+from tfops._ops.tree.pool import POOL_TYPES, check_top_fraction
+
+
+@register
+class TreePool(TreeLayer):
+    """Reduce each tree or forest to one vector. `raw.tree_pool` defines the parts.
+
+    Args:
+        pool_type: `"max"`, `"sum"`, `"average"`, `"mean"` or `"sqrt"`, as for `SequencePool`;
+            `"root"`, the mean of the roots; or `"three_way"`, the maxima of the top, the lower
+            left and the lower right, end to end.
+        top_fraction: The share of a tree's levels that is its top, for `"three_way"`.
+        pad_value: The result for an empty row or part.
+
+    Shapes:
+        Nodes `[rows, nodes, features]` and their links, as `TreeConv` takes them, give
+        `[rows, features]`, or `[rows, 3 * features]` for `"three_way"`.
+
+    >>> nodes = tf.ragged.constant([[[1.0], [2.0], [3.0]]], ragged_rank=1)
+    >>> tfops.layers.TreePool("root")([nodes, tf.ragged.constant([[1, -1, 1]])]).numpy().tolist()
+    [[2.0]]
+    """
+
+    _uses_up_mask = True
+
+    def __init__(
+        self,
+        pool_type: str = "max",
+        *,
+        top_fraction: float = 0.6,
+        pad_value: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.pool_type = checks.choice("pool_type", pool_type, POOL_TYPES)
+        self.top_fraction = check_top_fraction(top_fraction)
+        self.pad_value = checks.number("pad_value", pad_value)
+
+    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
+        steps, links = self._trees(inputs, mask)
+        with for_layer(training):
+            outputs = raw.tree_pool(steps.rows, **links, **self._options())
+        self._penalise(outputs)
+        return outputs
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        features = self._node_features(input_shape)
+        return (input_shape[0][0], features * (3 if self.pool_type == "three_way" else 1))
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> keras.KerasTensor:
+        spec = super().compute_output_spec(inputs)
+        return keras.KerasTensor(spec.shape, spec.dtype)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("pool_type", "top_fraction", "pad_value")}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._options()}

@@ -1,0 +1,59 @@
+"""Joining trees into ragged tensors."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfops.trees._tree import Tree, feature
+
+
+def batch(trees: Iterable[Tree], features: Sequence[str] = ()) -> tuple[tf.RaggedTensor, ...]:
+    """Join trees into ragged `(labels, parents)`: `[rows, (nodes)]` of strings and of int32.
+
+    `keras.layers.StringLookup` turns the labels into ids. Each name in `features` adds a tensor
+    `[rows, (nodes), ...]`. Arrays keep their dtype, and lists are read as by `tf.constant`.
+
+    >>> Tree = tfops.trees.Tree
+    >>> labels, parents = tfops.trees.batch([Tree(["a", "b"], [-1, 0]), Tree(["c"], [-1])])
+    >>> labels.to_list(), parents.to_list()
+    ([[b'a', b'b'], [b'c']], [[-1, 0], [-1]])
+    >>> tfops.trees.batch([Tree(["a"], [-1], {"line": [7]})], ["line"])[2].to_list()
+    [[7]]
+    """
+    if isinstance(features, str):
+        raise TypeError(f"`features` must be a list of names. Received: features={features!r}")
+    trees = list([trees] if isinstance(trees, Tree) else trees)
+    for row, tree in enumerate(trees):
+        if not isinstance(tree, Tree):
+            raise TypeError(
+                f"`trees` must hold `Tree`s. Received: a {type(tree).__name__} at index {row}"
+            )
+    splits = tf.constant([0, *itertools.accumulate(map(len, trees))], tf.int64)
+    labels = tf.constant([label for tree in trees for label in tree.labels], tf.string)
+    parents = tf.constant([parent for tree in trees for parent in tree.parents], tf.int32)
+    rows = tf.RaggedTensor.from_row_splits(labels, splits, validate=False)
+    return rows, *map(rows.with_values, [parents, *(_joined(trees, name) for name in features)])
+
+
+def _joined(trees: list[Tree], name: str) -> tf.Tensor:
+    parts = {}
+    for row, tree in enumerate(trees):
+        if name not in (given := tree.features or {}):
+            raise ValueError(
+                f"`features` must name what every tree has. Received: {name!r}, and tree {row} has "
+                f"{list(given)}"
+            )
+        parts[row] = feature(name, given[name], len(tree))
+    parts = {row: x for row, x in parts.items() if len(x)} or parts  # an empty list has no type
+    kinds = {(np.shape(x)[1:], np.asarray(x).dtype.kind in "OUS"): row for row, x in parts.items()}
+    if len(kinds) > 1:
+        found = (f"{'strings' if k[1] else 'numbers'} {k[0]} in tree {i}" for k, i in kinds.items())
+        raise ValueError(
+            f"The feature {name!r} must have one shape and type in all trees. "
+            f"Received: {' and '.join(found)}"
+        )
+    if any(isinstance(x, np.ndarray) for x in parts.values()):
+        return tf.constant(np.concatenate(list(parts.values())))
+    return tf.constant(list(itertools.chain(*parts.values())))

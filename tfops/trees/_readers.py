@@ -1,0 +1,207 @@
+"""Reading the trees of parsers, none of which is imported."""
+
+import ast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tfops._core import checks
+from tfops.trees._structure import check_no_cycle, indices
+from tfops.trees._tree import Tree
+
+_Node = TypeVar("_Node")
+Label = Callable[[Any], str] | None
+
+
+def from_root(
+    root: _Node,
+    children: Callable[[_Node], Iterable[_Node]],
+    label: Callable[[_Node], str],
+    max_nodes: int = 2**22,
+) -> Tree:
+    """Number the nodes of any object tree in preorder, without recursion.
+
+    An object that appears in several places becomes a node in each.
+
+    Args:
+        root: The root object.
+        children: Gives an object's children, in order.
+        label: Gives an object's label.
+        max_nodes: More is an error, which stops a cyclic graph that makes fresh objects.
+
+    Returns:
+        A `Tree` with `[nodes]` labels, parents and sources.
+
+    >>> nested = ["+", ["1"], ["*", ["2"], ["3"]]]
+    >>> tfops.trees.from_root(nested, children=lambda x: x[1:], label=lambda x: x[0])
+    Tree(labels=['+', '1', '*', '2', '3'], parents=[-1, 0, 0, 2, 2])
+    """
+    max_nodes = checks.integer("max_nodes", max_nodes, 1)
+    labels, parents, sources = [label(root)], [-1], [root]
+    path: list[tuple[int, _Node, Iterator[_Node]]] = [(0, root, iter(children(root)))]
+    ancestors = {id(root)}
+    while path:
+        index, node, remaining = path[-1]
+        for child in remaining:
+            if id(child) in ancestors:
+                raise ValueError(
+                    "`children` must not lead back to an ancestor. "
+                    f"Received: a cycle through the node labelled {label(child)!r}"
+                )
+            if len(labels) == max_nodes:
+                raise ValueError(
+                    f"A tree must have at most `max_nodes={max_nodes}` nodes; `children` may lead "
+                    f"round a cycle. Received: more, the next of them at depth {len(path)}"
+                )
+            ancestors.add(id(child))
+            path.append((len(labels), child, iter(children(child))))
+            labels.append(label(child))
+            parents.append(index)
+            sources.append(child)
+            break
+        else:
+            ancestors.remove(id(node))
+            path.pop()
+    return Tree(labels, parents, sources=sources)
+
+
+def from_ast(node: ast.AST, label: Label = None) -> Tree:
+    """A Python syntax tree: `[nodes]`, one for each item of `ast.walk`, labelled by its class.
+
+    `label` gives a node another label, such as its identifier.
+
+    >>> import ast
+    >>> tfops.trees.from_ast(ast.parse("-x", mode="eval").body)
+    Tree(labels=['UnaryOp', 'USub', 'Name', 'Load'], parents=[-1, 0, 0, 2])
+    >>> named = lambda node: getattr(node, "id", type(node).__name__)
+    >>> tfops.trees.from_ast(ast.parse("-x", mode="eval").body, named).labels
+    ['UnaryOp', 'USub', 'x', 'Load']
+    """
+    if not isinstance(node, ast.AST):
+        raise TypeError(
+            f"`node` must be an `ast.AST`, as from `ast.parse`. Received: a {type(node).__name__}"
+        )
+    return from_root(node, ast.iter_child_nodes, _or(label, lambda x: type(x).__name__))
+
+
+def from_tree_sitter(node: Any, label: Label = None) -> Tree:
+    """A tree-sitter node or tree: `[nodes]`, one for each named node, labelled by its type.
+
+    `label` gives a node another label, such as its text.
+
+    >>> import tree_sitter, tree_sitter_c
+    >>> parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_c.language()))
+    >>> tfops.trees.from_tree_sitter(parser.parse(b"int x;").root_node).labels
+    ['translation_unit', 'declaration', 'primitive_type', 'identifier']
+    """
+    node = getattr(node, "root_node", node)
+    if not hasattr(node, "named_children"):
+        raise TypeError(
+            f"`node` must be a tree-sitter node or tree. Received: a {type(node).__name__}"
+        )
+    return from_root(node, lambda x: x.named_children, _or(label, lambda x: x.type))
+
+
+def from_nltk(tree: Any) -> Tree:
+    """An `nltk.Tree`: `[nodes]` in preorder, with the words as leaves.
+
+    A leaf that is a pair of a word and its tag is labelled `word/tag`.
+
+    >>> import nltk
+    >>> tfops.trees.from_nltk(nltk.Tree.fromstring("(S (NP Dogs) (VP bark))"))
+    Tree(labels=['S', 'NP', 'Dogs', 'VP', 'bark'], parents=[-1, 0, 1, 0, 3])
+    """
+
+    def is_tree(x: Any) -> bool:
+        return isinstance(x, list) and hasattr(x, "label")
+
+    def label(x: Any) -> str:
+        if isinstance(x, tuple):
+            return "/".join(map(str, x))
+        return str(x.label() if is_tree(x) else x)
+
+    if not is_tree(tree):
+        raise TypeError(f"`tree` must be an `nltk.Tree`. Received: a {type(tree).__name__}")
+    return from_root(tree, lambda x: x if is_tree(x) else (), label)
+
+
+def from_spacy(doc: Any, label: Label = None) -> Tree:
+    """A parsed spaCy Doc or Span: `[tokens]` in their own order, labelled by text or by `label`.
+
+    Each sentence is a tree of the forest. A token whose head lies outside a Span is a root.
+
+    >>> from spacy.tokens import Doc
+    >>> from spacy.vocab import Vocab
+    >>> doc = Doc(Vocab(), ["Dogs", "bark"], heads=[1, 1], deps=["nsubj", "ROOT"])
+    >>> tfops.trees.from_spacy(doc, lambda token: token.dep_)
+    Tree(labels=['nsubj', 'ROOT'], parents=[1, -1])
+    """
+    if not (hasattr(doc, "noun_chunks_iterator") or hasattr(doc, "as_doc")):
+        raise TypeError(f"`doc` must be a spaCy Doc or Span. Received: a {type(doc).__name__}")
+    tokens = list(doc)
+    if len(tokens) > 1 and all(x.head.i == x.i and not x.dep for x in tokens):
+        raise ValueError(
+            "`doc` must come from a pipeline with a parser. "
+            f"Received: {len(tokens)} tokens with no heads"
+        )
+    place = {token.i: i for i, token in enumerate(tokens)}
+    parents = [-1 if x.head.i == x.i else place.get(x.head.i, -1) for x in tokens]
+    return Tree(list(map(_or(label, lambda x: x.text), tokens)), parents, sources=tokens)
+
+
+def from_conllu(sentence: Any, label: Label = None) -> Tree:
+    """A `conllu.TokenList`: `[words]` in their own order, labelled by form or by `label`.
+
+    Multiword ranges and empty nodes are left out.
+
+    >>> import conllu
+    >>> lines = "1\\tDogs\\t2\\n2\\tbark\\t0"
+    >>> tfops.trees.from_conllu(conllu.parse(lines, fields=["id", "form", "head"])[0])
+    Tree(labels=['Dogs', 'bark'], parents=[1, -1])
+    """
+    if not (isinstance(sentence, list) and all(isinstance(x, dict) for x in sentence)):
+        raise TypeError(
+            "`sentence` must be a `conllu.TokenList`, one item of what `conllu.parse` gives. "
+            f"Received: a {type(sentence).__name__}"
+        )
+    words = [x for x in sentence if not isinstance(x.get("id"), tuple)]
+    place = {0: -1} | {word.get("id"): i for i, word in enumerate(words)}
+    for i, word in enumerate(words):
+        if word.get("head") is None or word["head"] not in place or place[word.get("id")] != i:
+            raise ValueError(
+                "Each word of `sentence` must have an id of its own, and as its head 0 or a "
+                f"word's id. Received: id {word.get('id')!r} with the head {word.get('head')!r}"
+            )
+    labels = list(map(_or(label, lambda x: x["form"]), words))
+    return Tree(labels, [place[word["head"]] for word in words], sources=words)
+
+
+def from_heads(labels: Sequence[str], heads: Sequence[int]) -> Tree:
+    """A dependency parse, with the words in their own order.
+
+    Args:
+        labels: `[words]` strings.
+        heads: `[words]`: the HEAD column of CoNLL-U, which counts from 1 and gives 0 for the root.
+            spaCy's heads can pass for those of another tree: use `from_spacy` for them.
+
+    >>> tfops.trees.from_heads(["Dogs", "chase", "cats"], [2, 0, 2]).parents
+    [1, -1, 1]
+    """
+    heads = indices("heads", heads, 0, len(labels))
+    parents = [head - 1 for head in heads]
+    try:
+        check_no_cycle(parents)
+    except ValueError as error:
+        first = int(max(heads) == len(heads))  # the number of the first word, if not 0
+        if not any(head in (i + first, i + 1) for i, head in enumerate(heads)):
+            raise
+        raise ValueError(
+            "`heads` must count from 1 and give 0 for the root. A root that points at itself looks "
+            f"like spaCy's numbering, which `from_spacy` reads. {error}"
+        ) from None
+    return Tree(labels, parents)
+
+
+def _or(label: Label, default: Callable[[Any], str]) -> Callable[[Any], str]:
+    if not (label is None or callable(label)):
+        raise TypeError(f"`label` must be a function of a node. Received: label={label!r}")
+    return default if label is None else label
