@@ -24,6 +24,10 @@ def pair(layer, x):
     return layer([x, x])
 
 
+def with_unmasked(layer, x):
+    return layer([x, tf.tanh(x)])
+
+
 def twice(layer, x):
     return layer(x, x)
 
@@ -36,10 +40,10 @@ def operator(function):
 ENTRIES = {
     "Embedding": (lambda: L.Embedding(8, 2), once, IDS),
     "StringLookup": (lambda: L.StringLookup(vocabulary=["a", "b"]), once, WORDS),
-    "Add": (L.Add, pair),
+    "Add": (L.Add, with_unmasked),
     "Subtract": (L.Subtract, pair),
-    "Concatenate": (L.Concatenate, pair),
-    "Multiply": (L.Multiply, lambda layer, x: layer([x, tf.tanh(x)])),
+    "Concatenate": (L.Concatenate, with_unmasked),
+    "Multiply": (L.Multiply, with_unmasked),
     "Maximum": (L.Maximum, pair),
     "Dot": (lambda: L.Dot(-1), pair),
     "x + y": operator(lambda x: x + x),

@@ -258,6 +258,13 @@ def test_the_default_build_records_the_shape_and_leaves_the_sublayers():
     assert layer.dense.kernel.shape == (3, 2)
 
 
+def test_a_models_call_in_another_can_be_read():
+    inside, outside = keras.Input((2,)), keras.Input((2,))
+    model = keras.Model(inside, L.Dense(2)(inside))
+    y = model(outside)
+    assert [id(x) for [x] in copying.first_call(model)] == [id(outside), id(y)]
+
+
 def test_a_rebuilt_graph_keeps_its_ragged_inputs():
     x = keras.Input((None,), ragged=True)
     model = keras.Model(x, L.Identity()(x))

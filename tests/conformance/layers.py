@@ -245,6 +245,7 @@ BAD_LAYERS = [
         r"tree 1 has 2 nodes and 0 edges",
         InvalidArgument,
     ),
+    (lambda: layers.SequenceExpand()([RAGGED, tf.ones([3, 4])]), r"in that order"),
     (lambda: layers.TreeCoding()(RAGGED), r"called on \[nodes, parents\]"),
     (lambda: layers.TreeParent()([RAGGED]), r"called on \[nodes, parents\]"),
     (lambda: layers.TreePool()(RAGGED), r"called on \[nodes, parents\]"),

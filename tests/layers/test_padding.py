@@ -12,6 +12,7 @@ from tfops.layers import (
     PerStep,
     SequenceConv,
     SequencePool,
+    SequenceSoftmax,
     SequenceTopK,
     SpectralNorm,
     ToPadded,
@@ -190,6 +191,77 @@ def test_a_lost_mask_is_reported_and_to_ragged_mends_it(between):
         pooled(between)(IDS)
     model = pooled(lambda x: between(ToRagged()(x)))
     assert_close(model(IDS)[1:], model(np.array([[4, 1]])))
+
+
+def as_model(function, kind, shape=(None, 2), dtype="float32"):
+    x = keras.Input(shape, dtype=dtype)
+    model = keras.Model(x, function(x))
+    return keras.Sequential([model]) if kind == "sequential" else model
+
+
+@pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
+@pytest.mark.parametrize("kind", ["functional", "sequential"])
+@pytest.mark.parametrize("inner", ["encoder", "head"])
+def test_a_lost_mask_is_reported_across_models(inner, kind):
+    embed, pool = L.Embedding(5, 2, mask_zero=True, name="words"), SequencePool(name="pool")
+
+    def encode(ids):
+        return keras.ops.tanh(embed(ids))
+
+    first = as_model(encode, kind, (None,), "int32") if inner == "encoder" else encode
+    second = as_model(pool, kind) if inner == "head" else pool
+    with pytest.warns(UserWarning, match=r"`pool` got padded.*straight after `words`"):
+        as_model(lambda ids: second(first(ids)), "functional", (None,), "int32")(IDS)
+
+
+def attend(x):
+    return L.MultiHeadAttention(2, 3)(x, x)
+
+
+LEAKS = {
+    "residual": lambda: as_model(lambda x: attend(L.Add()([x, attend(x)])), "", (None, 4)),
+    "pooled": lambda: as_model(lambda x: L.GlobalAveragePooling1D()(x + x), "", (None, 4)),
+    "layer": lambda: L.GroupNormalization(2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
+@pytest.mark.parametrize(("name", "traced"), [*((x, False) for x in LEAKS), ("residual", True)])
+@slow
+def test_on_padded_reports_a_layer_that_reads_the_padding(name, traced):
+    layer = OnPadded(LEAKS[name]())
+    with pytest.warns(UserWarning, match=rf"padding changes the results of `{layer.layer.name}`"):
+        (tf.function(layer, autograph=False) if traced else layer)(X, training=True)
+    layer(X)  # only once
+
+
+@slow
+def test_the_trial_of_a_sound_model_leaves_no_trace():
+    """Any warning fails a test."""
+    norm = L.BatchNormalization(momentum=0.0)
+    OnPadded(keras.Sequential([norm, L.Dropout(0.5), L.SimpleRNN(2)]))(X, training=True)
+    assert_close(norm.moving_mean, np.mean(X.values, 0))
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (SequenceSoftmax, "it with no wrapper"),
+        (lambda: SequenceConv(2, 3), "it with no wrapper"),
+        (lambda: keras.Sequential([L.Dense(3), L.LSTM(3)]), "`OnPadded`"),
+        (lambda: as_model(attend, "", (None, 4)), "`OnPadded`"),
+    ],
+)
+def test_per_step_names_what_a_layer_over_rows_needs(make, advice):
+    with pytest.raises(ValueError, match=f"reads along a row, use {advice}"):
+        PerStep(make())(X)
+
+
+def test_padded_nested_rows_are_refused_with_the_way_back():
+    padded = ToPadded()(NESTED)
+    with pytest.raises(ValueError, match="undo a `ToPadded` with `ToRagged`"):
+        SequencePool()(padded)
+    assert_close(SequencePool()(ToRagged()(padded)), SequencePool()(NESTED))
 
 
 def test_a_mask_that_has_done_its_work_is_not_missed():

@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests import references
-from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows
+from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows, run_python
 from tfops import layers, raw, without_xla
 
 LENGTHS = [5, 0, 1, 12, 2, 7, 6]
@@ -53,6 +53,22 @@ def test_window_pool_equals_keras_on_each_row_with_ties(kind, dense, padding, si
     ours = layers.SequenceWindowPool(size, strides, padding, pool_type=kind)
     shortest = size if padding == "valid" else 1
     assert_like_each_row(ours, dense(size, strides, padding), x, shortest)
+
+
+@pytest.mark.slow
+def test_a_compiled_maximum_finds_its_winners_after_a_shorter_window():
+    """In a fresh process, since XLA's fault depends on the first window that it meets."""
+    script = """
+import numpy as np, tensorflow as tf, tfops
+x = tf.random.normal([25, 4], seed=0)
+for size in 3, 4, 9:
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y = tfops.raw.sequence_window_pool(tf.RaggedTensor.from_tensor(x[None]), size, 1).values
+        expected = tf.nn.max_pool1d(x[None], size, 1, "VALID")
+    np.testing.assert_array_equal(tape.gradient(y, x), tape.gradient(expected, x))
+"""
+    run_python("-c", script, TFOPS_XLA="1")
 
 
 @pytest.mark.parametrize("length", [4, 3000])

@@ -54,12 +54,18 @@ class Arguments:
 
         return repr(keras.tree.map_structure(kind, {**self._values, "training": None}))
 
-    def call(self, convert: Callable[[Any], Any], mask_of: Callable[[Any], Any]) -> Any:
-        """Call the layer with `convert(x)` and `mask_of(x)` for each tensor and its mask."""
+    def call(
+        self, convert: Callable[[Any], Any], mask_of: Callable[[Any], Any], **changed: Any
+    ) -> Any:
+        """Call the layer with `convert(x)` and `mask_of(x)` for each tensor and its mask.
+
+        `changed` replaces other arguments, where they were given.
+        """
         values = {
             name: keras.tree.map_structure(lambda x: convert(x) if _is_tensor(x) else x, value)
             for name, value in self._values.items()
         }
+        values |= {name: value for name, value in changed.items() if name in values}
         for name, key in self._keywords.items():
             masks = keras.tree.map_structure(mask_of, self._values.get(name))
             if any(mask is not None for mask in keras.tree.flatten(masks)):

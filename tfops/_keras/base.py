@@ -53,6 +53,8 @@ class PenalisingLayer(OwnActivityLoss):
 class StepLayer(PenalisingLayer):
     """A layer over the steps of a ragged batch, or of a padded one with a mask."""
 
+    _reads_rows = True  # and not each step alone
+
     def __init__(self, **kwargs: Any) -> None:
         check_backend(self)
         super().__init__(**kwargs)

@@ -3,7 +3,6 @@
 Only a Functional or Sequential model shows which layers come before another.
 """
 
-import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import keras
 
 from tfops._keras.quirks.callers import running_models
+from tfops._keras.quirks.copying import first_call
 
 ATTENTION = (
     keras.layers.Attention,
@@ -38,8 +38,8 @@ def warn_if_mask_was_lost(layer: keras.Layer) -> None:
 def _before(layer: keras.Layer) -> Iterator[Any]:
     """The operations that the steps of `layer` have come through, nearest first."""
     feeds: dict[int, list[Any]] = {}
-    for model in reversed(running_models()):  # a Sequential's own order beats its inner graph
-        feeds = {**_feeds(model), **feeds}
+    for model in reversed(running_models()):  # an outer model knows what feeds an inner one
+        feeds = {**_feeds(model, []), **feeds}
     pending, seen = list(feeds.get(id(layer), [])), set()
     for operation in pending:
         if id(operation) not in seen and _keeps_steps(operation):
@@ -48,17 +48,31 @@ def _before(layer: keras.Layer) -> Iterator[Any]:
             pending += feeds.get(id(operation), [])
 
 
-def _feeds(model: keras.Model) -> dict[int, list[Any]]:
-    """For each operation, those whose steps it takes. A shared layer counts by its first call."""
+def _feeds(model: keras.Model, outside: list[Any]) -> dict[int, list[Any]]:
+    """For each operation, those whose steps it takes. A shared layer counts by its first call.
+
+    That goes on through an inner model of one input or output, which counts as taking the steps of
+    its last operation.
+    """
     if isinstance(model, keras.Sequential):
-        return {id(after): [before] for before, after in itertools.pairwise(model.layers)}
-    operations = getattr(model, "operations", [])
-    makers = {id(y): x for x in operations for y in keras.tree.flatten(x.output)}
-    feeds = {}
-    for operation in operations:
-        inputs = keras.tree.flatten(operation.input)
-        inputs = inputs[:1] if isinstance(operation, ATTENTION) else inputs  # the query's steps
-        feeds[id(operation)] = [makers[id(x)] for x in inputs if id(x) in makers]
+        operations = model.layers
+        feeds = {id(x): operations[i - 1 : i] or outside for i, x in enumerate(operations)}
+        feeds[id(model)] = operations[-1:]
+    elif operations := getattr(model, "operations", []):
+        calls = [(x, *first_call(x)) for x in operations]
+        makers = {id(y): x for x, _, outputs in calls for y in outputs}
+        last = makers.get(id(model.outputs[0])) if len(model.outputs) == 1 else None
+        feeds = {id(model): [] if last is None else [last]}
+        for operation, inputs, _ in calls:
+            inputs = inputs[:1] if isinstance(operation, ATTENTION) else inputs  # the query's steps
+            feeds[id(operation)] = [makers[id(x)] for x in inputs if id(x) in makers]
+            if isinstance(operation, keras.layers.InputLayer) and len(model.inputs) == 1:
+                feeds[id(operation)] = outside
+    else:
+        return {}
+    for inner in operations:
+        if isinstance(inner, keras.Model):
+            feeds |= _feeds(inner, feeds[id(inner)])
     return feeds
 
 

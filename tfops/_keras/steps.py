@@ -62,7 +62,8 @@ def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:
     ragged = isinstance(inputs, tf.RaggedTensor)
     if mask.shape.rank != (inputs.ragged_rank + 1 if ragged else 2):
         raise ValueError(
-            "`mask` must have shape [rows, steps]; nested rows must be ragged. "
+            "`mask` must have shape [rows, steps]; nested rows must be ragged at every level, so "
+            "undo a `ToPadded` with `ToRagged`, or use `OnPadded` in its place. "
             f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
         )
     mask = tf.cast(checks.same_steps("mask", mask, inputs, "the input"), tf.bool)

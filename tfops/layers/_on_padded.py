@@ -8,9 +8,10 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.packing import Packing, as_rows, pad_rows, padding_mask
 from tfops._core.rows import outer_rows, with_innermost
-from tfops._keras.advice import check_for_on_padded
+from tfops._keras.advice import check_for_on_padded, follows_mask
 from tfops._keras.arguments import Arguments
 from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.padding_trial import warn_if_padding_is_read
 from tfops._keras.probing import outputs_with_steps
 from tfops._keras.quirks.building import finish_building, fully_built
 from tfops._keras.quirks.masks import masks_of, pass_masks_on, with_mask
@@ -26,7 +27,8 @@ class OnPadded(Proxy, StepLayer):
     """Run a layer that wants padded input, such as an LSTM or attention, on ragged rows.
 
     Call it as you would the layer. That gets every ragged or masked argument with its real steps
-    padded at the end, and with a mask, which it must follow.
+    padded at the end, and with a mask, which it must follow. The first call warns if a model, or
+    a layer of your own, gives other results for a sample row once that is padded.
 
     Args:
         layer: A layer or a model over `[rows, steps, features...]`.
@@ -55,6 +57,7 @@ class OnPadded(Proxy, StepLayer):
         pass_masks_on(layer)
         self.layer = layer
         self._reverses = _reverses(layer)
+        self._trusted = follows_mask(layer)
         self._probes: dict[str, tuple[bool, ...]] = {}
         self._has_steps: tuple[bool, ...] = ()  # for each output of the latest call
 
@@ -82,6 +85,9 @@ class OnPadded(Proxy, StepLayer):
                     padded[id(x)] = _beside(steps.rows, x, given.mask(x))
         outputs = given.call(lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1])
         real = padded[id(given.first)][1]
+        if not self._trusted:
+            self._trusted = True
+            warn_if_padding_is_read(self.layer, given, lambda x: _padded_shape(x, given.first))
 
         def restored(y: tf.Tensor, has_steps: bool) -> Any:
             if not has_steps:
@@ -107,18 +113,10 @@ class OnPadded(Proxy, StepLayer):
 
     def _symbolically(self, given: Arguments, length: int | None, others: int | None) -> Any:
         """Call the layer with these numbers of steps in the first argument and in the others."""
-        levels = len(split_shape(tuple(given.first.shape))[0])
 
         def placeholder(x: Any) -> keras.KerasTensor:
-            shape = tuple(x.shape)
-            outer, step = split_shape(shape)
-            if x is given.first:
-                shape = (None, length, *step)
-            elif is_ragged(x) and len(outer) < levels:  # one value for each nested row
-                shape = (None, *step)
-            elif is_ragged(x) or (len(shape) > 1 and outer[-1] is None):
-                shape = (None, others, *step)
-            return keras.KerasTensor((None, *shape[1:]), keras.backend.standardize_dtype(x.dtype))
+            shape = _padded_shape(x, given.first, length if x is given.first else others)
+            return keras.KerasTensor(shape, keras.backend.standardize_dtype(x.dtype))
 
         return given.call(placeholder, lambda _: None)
 
@@ -147,6 +145,16 @@ class OnPadded(Proxy, StepLayer):
 
         inputs = (keras.tree.map_shape_structure(placeholder, shape) for shape in shapes)
         return keras.tree.map_structure(lambda y: y.shape, self.compute_output_spec(*inputs))
+
+
+def _padded_shape(x: Any, first: Any, steps: int | None = None) -> Shape:
+    """The shape in which the layer gets the argument `x`."""
+    outer, step = split_shape(tuple(x.shape))
+    if is_ragged(x) and len(outer) < len(split_shape(tuple(first.shape))[0]):
+        return (None, *step)  # one value for each nested row
+    if x is first or is_ragged(x) or (len(x.shape) > 1 and outer[-1] is None):
+        return (None, steps, *step)
+    return (None, *x.shape[1:])
 
 
 def _innermost(shapes: Any) -> Any:

@@ -14,6 +14,7 @@ from tfops._keras.lost_masks import makes_mask
 from tfops._keras.quirks.building import build_by_call
 from tfops._keras.quirks.masks import masks_of
 from tfops._keras.quirks.signatures import takes_training
+from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.wrapper import Wrapper, check_layer
@@ -48,6 +49,8 @@ class PerStep(Wrapper, StepLayer):
     TensorShape([2, None, 4])
     """
 
+    _reads_rows = False
+
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         # The wrapped layer casts its own inputs, under its own policy.
         super().__init__(**{"autocast": False, **kwargs})
@@ -73,7 +76,12 @@ class PerStep(Wrapper, StepLayer):
         ranks = keras.tree.flatten(keras.tree.map_shape_structure(len, shapes))
         if max(ranks) <= 2:
             check_for_per_step(self.layer)
-        build_by_call(self.layer, shapes)
+        try:
+            build_by_call(self.layer, shapes)
+        except (ValueError, IndexError):  # from inside a model
+            for _, layer in walk(self.layer) if max(ranks) <= 2 else ():
+                check_for_per_step(layer)
+            raise
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         first, *others = keras.tree.flatten(inputs)

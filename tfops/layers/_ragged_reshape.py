@@ -28,6 +28,8 @@ class RaggedReshape(StepLayer):
     TensorShape([2, None, 2, 3])
     """
 
+    _reads_rows = False
+
     def __init__(self, target_shape: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.target_shape = tuple(check_shape("target_shape", target_shape))

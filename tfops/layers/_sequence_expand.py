@@ -29,6 +29,11 @@ class SequenceExpand(StepLayer):
 
     def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
         self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        if getattr(inputs[0], "ragged_rank", 0) >= getattr(inputs[1], "ragged_rank", 1):
+            raise ValueError(
+                f"`{self.name}` must be called on [per_row, steps], in that order: `per_row` has "
+                f"no steps. Received: shapes {[tuple(x.shape) for x in inputs]}"
+            )
         steps = self._steps(inputs[1], masks_of(inputs, mask)[1])
         with for_layer(training):
             outputs = raw.sequence_expand(inputs[0], steps.rows)

@@ -17,6 +17,13 @@ def is_graph(layer: Any) -> bool:
     return isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
 
 
+def first_call(operation: keras.Operation) -> tuple[list[Any], list[Any]]:
+    """Its symbolic inputs and outputs. A model's own `input` and `output` are those inside it."""
+    ends = (keras.Operation.input, keras.Operation.output)
+    inputs, outputs = (keras.tree.flatten(end.fget(operation)) for end in ends)
+    return inputs, outputs
+
+
 def rebuild(model: keras.Model, convert: Convert, done: dict[int, Any]) -> keras.Model:
     """The graph of `model`, and of the models in it, over converted layers."""
 

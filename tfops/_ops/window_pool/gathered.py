@@ -54,9 +54,11 @@ def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
     size, peaks = windows.shape[0], tf.reduce_max(windows, 0)
     # XLA's maximum skips NaN on a CPU. This logarithm is NaN where a window holds one, or else 0.
     peaks += tf.math.log(2 * tf.reduce_min(tf.cast(tf.equal(windows, windows), peaks.dtype), 0) - 1)
+    # Not a sum with the places: TensorFlow 2.22's XLA on a CPU keeps the first float range that it
+    # has reduced over, and reads past its end for a longer one.
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
-    passed_over = tf.cast(windows < peaks, windows.dtype) * size
-    return [peaks, tf.stop_gradient(tf.reduce_min(passed_over + places, 0))]
+    candidates = tf.where(windows < peaks, tf.constant(size, windows.dtype), places)
+    return [peaks, tf.stop_gradient(tf.reduce_min(candidates, 0))]
 
 
 @kernel()
