@@ -1,9 +1,11 @@
-"""Time and peak tensor memory for each step, at 100 times a workload and on lopsided shapes."""
+"""`scaling.py [convolutions] [trees]`: time and peak tensor memory for each step, as sizes grow."""
 
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,17 +15,28 @@ from timing import header, row, seconds
 from with_tensorflow import ours, released
 from workloads import SEQUENCES, TREES, normal
 
-MILLION = 10**6
+from tfops import raw
+
+MILLION, WIDTH = 10**6, 128
+TREE_OPS = {
+    "tree_coding": lambda x, parents, w: raw.tree_coding(x, parents, w, None, w),
+    "tree_pool, three_way": lambda x, parents, _: raw.tree_pool(x, parents, "three_way"),
+    "tree_parent": lambda x, parents, _: raw.tree_parent(x, parents),
+}
 
 
 def measure(
     contender: Any, name: str, lengths: np.ndarray, parents: np.ndarray | None = None
 ) -> tuple[float, float]:
-    """Microseconds and peak kilobytes for each step."""
     w, total = workloads.arrays(name, 0)["w"], lengths.sum()
     features = w.shape[1 if name in SEQUENCES else 0]
     arrays = {"x": normal(total, features), "g": normal(total, w.shape[-1]), "w": w}
     run = contender(name)({**arrays, "splits": np.cumsum([0, *lengths]), "parents": parents})
+    return cost(run, total)
+
+
+def cost(run: Callable[[], Any], total: int) -> tuple[float, float]:
+    """Microseconds and peak kilobytes for each step."""
     run()
     tf.config.experimental.reset_memory_stats("CPU:0")
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
@@ -32,7 +45,27 @@ def measure(
     return 1e6 * np.median(times) / total, peak / 1e3 / total
 
 
-def main() -> None:
+def on_one_tree(op: Callable[..., Any], parents: np.ndarray) -> tuple[float, float]:
+    @tf.function(input_signature=[tf.TensorSpec([None, WIDTH]), tf.TensorSpec([None], tf.int32)])
+    def step(x: tf.Tensor, parents: tf.Tensor) -> Any:
+        weights = tf.constant(normal(WIDTH, 2, WIDTH))
+        with tf.GradientTape() as tape:
+            tape.watch([x, weights])
+            nodes = tf.RaggedTensor.from_row_lengths(x, [tf.size(parents)])
+            y = op(nodes, nodes.with_values(parents), weights)
+            loss = tf.nn.l2_loss(getattr(y, "values", y))
+        return tape.gradient(loss, [x, weights])
+
+    inputs = tf.constant(normal(len(parents), WIDTH)), tf.constant(parents)
+    return cost(lambda: step(*inputs), len(parents))
+
+
+def shapes(count: int) -> dict[str, np.ndarray]:
+    chain = np.arange(-1, count - 1, dtype="int32")
+    return {"A star": np.minimum(chain, 0), "A chain": chain}
+
+
+def convolutions() -> None:
     header("Workload", "Version", "1x, us a step", "100x, us a step", "Ratio", "100x, kB a step")
     for name in [*SEQUENCES, *TREES]:
         layout = workloads.layout(name, 0)
@@ -45,10 +78,18 @@ def main() -> None:
     header("A million steps, as", "Workload", "us a step", "kB a step")
     lengths = np.insert(np.diff(workloads.row_splits("reviews")), 32, MILLION)
     row("One row among short ones", "reviews", *measure(ours, "reviews", lengths))
-    chain = np.arange(-1, MILLION - 1, dtype="int32")
-    for label, parents in [("A star", np.minimum(chain, 0)), ("A chain", chain)]:
+    for label, parents in shapes(MILLION).items():
         row(label, "ast_depth4", *measure(ours, "ast_depth4", np.array([MILLION]), parents))
 
 
+def trees() -> None:
+    header("Op", "Tree", "10,000 nodes, us a node", "A million, us a node", "A million, kB a node")
+    for name, op in TREE_OPS.items():
+        for label, parents in shapes(MILLION).items():
+            row(name, label, on_one_tree(op, parents[:10_000])[0], *on_one_tree(op, parents))
+
+
 if __name__ == "__main__":
-    main()
+    for table in (convolutions, trees):
+        if table.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            table()
