@@ -1,6 +1,6 @@
 """The models of `examples/architectures.py` in Keras alone, on ids padded with 0.
 
-The softmax, the mean and the LSTM follow a mask. The convolutions and the maxima can't.
+The softmax and the LSTM follow a mask. The convolutions and the maxima can't.
 """
 
 from typing import Any
@@ -55,9 +55,9 @@ def gated_cnn(words: int, classes: int) -> keras.Model:
 def attention_cnn(words: int, classes: int) -> keras.Model:
     ids = keras.Input((None,), dtype="int32")
     x, real = _conv(3, "relu")(layers.Embedding(words, WIDTH)(ids)), ops.not_equal(ids, 0)
-    mean = layers.GlobalAveragePooling1D()(x, mask=real)
-    scores = layers.Dot(-1)([x, layers.Dense(WIDTH, bias_initializer="ones")(mean)])
-    return _classifier(ids, layers.Dot(1)([layers.Softmax()(scores, mask=real), x]), classes)
+    peaks = layers.GlobalMaxPooling1D()(x)
+    weights = layers.Softmax()(layers.Dot(-1)([x, layers.Dense(WIDTH)(peaks)]), mask=real)
+    return _classifier(ids, layers.Concatenate()([peaks, layers.Dot(1)([weights, x])]), classes)
 
 
 def document_cnn(words: int, classes: int) -> keras.Model:

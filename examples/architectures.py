@@ -57,12 +57,13 @@ def gated_cnn(words: int, classes: int) -> keras.Model:
 
 
 def attention_cnn(words: int, classes: int) -> keras.Model:
-    """Each step is weighed by how it fits the row's mean."""
+    """Each step is weighed by how it fits the row's maximum. The classifier sees both pools."""
     ids = keras.Input((None,), dtype="int32", ragged=True, name="words")
     x = SequenceConv(WIDTH, 3, activation="relu")(layers.Embedding(words, WIDTH)(ids))
-    query = layers.Dense(WIDTH, bias_initializer="ones")(SequencePool("mean")(x))
-    scores = PerStep(layers.Dot(-1))([x, SequenceExpand()([query, x])])
+    peaks = SequencePool()(x)
+    scores = PerStep(layers.Dot(-1))([x, SequenceExpand()([layers.Dense(WIDTH)(peaks), x])])
     x = SequencePool("sum")(PerStep(layers.Multiply())([x, SequenceSoftmax()(scores)]))
+    x = layers.Concatenate()([peaks, x])
     return keras.Model(ids, layers.Dense(classes)(layers.Dropout(0.5)(x)))
 
 
