@@ -13,6 +13,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -23,6 +24,12 @@ from tfops.layers import TreeConv, TreePool
 from tfops.trees import Tree
 
 LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3"}
+
+
+def last_block(statement: Any) -> list[ast.stmt]:
+    """The block that ends it. An `elif` is parsed as an `If` in the block of an `else`."""
+    block = getattr(statement, "orelse", None) or statement.body
+    return last_block(block[0]) if block[0].col_offset == statement.col_offset else block
 
 
 def pairs(path: Path) -> Iterator[tuple[Tree, Tree]]:
@@ -38,7 +45,7 @@ def pairs(path: Path) -> Iterator[tuple[Tree, Tree]]:
             ]
             if places:
                 written, (block, i) = tfops.trees.from_ast(function), random.choice(places)
-                inner = getattr(block[i], "orelse", None) or block[i].body
+                inner = last_block(block[i])
                 inner.append(block.pop(i + 1))
                 yield written, tfops.trees.from_ast(function)
                 block.insert(i + 1, inner.pop())

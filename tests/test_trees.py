@@ -217,3 +217,19 @@ def test_from_heads_and_batch():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("make", [list, np.array])
+def test_hashes_of_64_bits_stay_exact(make):
+    """As spaCy's ids are. NumPy joins them with smaller integers as floats."""
+    hashes = [[2**63 + 1, 92], [3, 2**53 + 1]]
+    found = trees.batch([having(x=hashes[0]), having(x=make(hashes[1]))], ["x"])[2]
+    assert found.dtype == tf.uint64
+    assert found.to_list() == hashes
+    with pytest.raises(ValueError, match=r"'x'.*must fit one type of 64 bits.*-1 to 9223"):
+        trees.batch([having(x=hashes[0]), having(x=make([-1, 0]))], ["x"])
+
+
+def test_a_first_word_that_points_at_itself_is_reported():
+    with pytest.warns(UserWarning, match=r"2 roots.*spaCy's numbering.*`from_spacy`"):
+        assert trees.from_heads(["Eat", "it"], [0, 0]).parents == [-1, -1]

@@ -218,10 +218,32 @@ def attend(x):
     return L.MultiHeadAttention(2, 3)(x, x)
 
 
+class Own(keras.Layer):
+    """With state of every kind."""
+
+    def __init__(self, reads_padding=False, noise=0.0, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking, self.reads_padding, self.noise = True, reads_padding, noise
+        self.calls = tf.Variable(0)
+
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
+    def call(self, x):
+        self.add_loss(tf.constant(100.0))
+        self.calls.assign_add(1)
+        self.seen = x.shape
+        x += tf.reduce_mean(x, 1, keepdims=True) if self.reads_padding else 0
+        return x + tf.random.normal(tf.shape(x), stddev=self.noise)
+
+
 LEAKS = {
     "residual": lambda: as_model(lambda x: attend(L.Add()([x, attend(x)])), "", (None, 4)),
     "pooled": lambda: as_model(lambda x: L.GlobalAveragePooling1D()(x + x), "", (None, 4)),
     "layer": lambda: L.GroupNormalization(2),
+    "maximum": lambda: keras.Sequential([L.Dense(16), L.GlobalMaxPooling1D()]),
+    "bias": lambda: as_model(lambda x: keras.ops.sum(L.Dense(2)(x), 1), "", (None, 4)),
+    "unregistered": lambda: Own(reads_padding=True),
 }
 
 
@@ -241,6 +263,22 @@ def test_the_trial_of_a_sound_model_leaves_no_trace():
     norm = L.BatchNormalization(momentum=0.0)
     OnPadded(keras.Sequential([norm, L.Dropout(0.5), L.SimpleRNN(2)]))(X, training=True)
     assert_close(norm.moving_mean, np.mean(X.values, 0))
+
+
+def test_the_trial_leaves_the_layer_alone_and_takes_no_noise_for_a_leak():
+    layer = OnPadded(Own(noise=1.0))
+    layer(X)
+    assert [float(loss) for loss in layer.losses] == [100]
+    assert int(layer.layer.calls) == 1
+    assert layer.layer.seen[0] == X.shape[0]
+
+
+@slow
+def test_a_wrapped_models_losses_reach_fit():
+    x = keras.Input((None, 4), ragged=True)
+    model = keras.Model(x, OnPadded(keras.Sequential([Own(), L.SimpleRNN(1)]))(x))
+    model.compile("sgd", "mse")
+    assert model.fit(X, np.zeros((X.shape[0], 1)), verbose=0).history["loss"][0] >= 100
 
 
 @pytest.mark.parametrize(

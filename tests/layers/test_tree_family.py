@@ -113,7 +113,7 @@ def test_a_chain_and_a_star_of_a_million_nodes():
     links = np.concatenate([np.arange(-1, n - 1), [-1], np.zeros(n - 1, int)])
     parents = tf.RaggedTensor.from_row_lengths(links, [n, n])
     x, ones = parents.with_values(tf.fill([2 * n, 1], 0.1)), tf.ones([1, 2, 1])
-    coded = raw.tree_coding(x, parents, ones, None, ones, activation=tf.identity).values[:, 0]
+    coded = raw.tree_coding(x, parents, ones, None, ones, activation=None).values[:, 0]
     assert_close(coded, np.repeat([0.2, 0.1, 0.2, 0.1], [n - 1, 1, 1, n - 1]))
     places = parents.with_values(tf.range(2.0 * n)[:, None] % n)
     found = raw.tree_pool(places, parents, "three_way", top_fraction=0.5)

@@ -1,5 +1,6 @@
 """The arguments that a wrapper was called with, to be changed and passed on to its layer."""
 
+import copy
 import inspect
 import itertools
 from collections.abc import Callable
@@ -54,18 +55,19 @@ class Arguments:
 
         return repr(keras.tree.map_structure(kind, {**self._values, "training": None}))
 
-    def call(
-        self, convert: Callable[[Any], Any], mask_of: Callable[[Any], Any], **changed: Any
-    ) -> Any:
-        """Call the layer with `convert(x)` and `mask_of(x)` for each tensor and its mask.
+    def for_inference_on(self, layer: keras.Layer) -> "Arguments":
+        """The same arguments for a copy of the layer, out of training."""
+        other = copy.copy(self)
+        other._layer = layer
+        other._values = {k: False if k == "training" else v for k, v in self._values.items()}
+        return other
 
-        `changed` replaces other arguments, where they were given.
-        """
+    def call(self, convert: Callable[[Any], Any], mask_of: Callable[[Any], Any]) -> Any:
+        """Call the layer with `convert(x)` and `mask_of(x)` for each tensor and its mask."""
         values = {
             name: keras.tree.map_structure(lambda x: convert(x) if _is_tensor(x) else x, value)
             for name, value in self._values.items()
         }
-        values |= {name: value for name, value in changed.items() if name in values}
         for name, key in self._keywords.items():
             masks = keras.tree.map_structure(mask_of, self._values.get(name))
             if any(mask is not None for mask in keras.tree.flatten(masks)):

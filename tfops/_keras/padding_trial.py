@@ -1,9 +1,11 @@
-"""Noticing that a layer reads the padding, by running it on one row with and without any.
+"""Noticing that a layer reads the padding, by running a copy on a row with and without any.
 
-Keras loses masks inside models in too many ways to tell from their layers.
+Keras loses masks inside models in too many ways to tell from their layers. The layer itself is
+never run here: a call would clear its losses, and could change any state.
 """
 
 import concurrent.futures
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -14,20 +16,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._keras.arguments import Arguments
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.quirks.masks import pass_masks_on, with_mask
+from tfops._keras.quirks.sublayers import walk
 
-REAL, PADDED = 4, 8
+LENGTHS, PADDED = (4, 1), 8  # one step shows a maximum that takes the padding
 # Gives the shape in which the layer gets an argument, with `None` for the rows and any steps.
 ShapeOf = Callable[[Any], tuple[int | None, ...]]
 
 
 def warn_if_padding_is_read(layer: keras.Layer, given: Arguments, shape_of: ShapeOf) -> None:
     # A new thread is eager, and outside the caller's tapes, scopes and `training`.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        trials = [pool.submit(_trial, given, shape_of, n) for n in (REAL, PADDED)]
-    if any(trial.exception() for trial in trials):
-        return  # the layer wants other lengths or values, so this shows nothing
-    if any(map(_differ, *(trial.result() for trial in trials))):
+    with warnings.catch_warnings(action="ignore"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        trial = pool.submit(_reads_padding, layer, given, shape_of)
+    # A layer that can't be copied from its config, or wants other lengths or values, shows nothing.
+    if not trial.exception() and trial.result():
         warnings.warn(
             f"The padding changes the results of `{layer.name}`, so a row's depend on the longest "
             "row of its batch. Something in it ignores the mask or drops it, as a residual "
@@ -36,23 +38,42 @@ def warn_if_padding_is_read(layer: keras.Layer, given: Arguments, shape_of: Shap
         )
 
 
-def _trial(given: Arguments, shape_of: ShapeOf, length: int) -> list[np.ndarray]:
-    mask = tf.sequence_mask([REAL], length)
+def _reads_padding(layer: keras.Layer, given: Arguments, shape_of: ShapeOf) -> bool:
+    classes = {type(x).__name__: type(x) for _, x in walk(layer)}
+    copy = keras.saving.deserialize_keras_object(
+        keras.saving.serialize_keras_object(layer), classes
+    )
+    pass_masks_on(copy)
+    run = functools.partial(_run, given.for_inference_on(copy), shape_of)
+    run(PADDED, PADDED)  # builds it
+    for weight in copy.trainable_weights:  # a bias of zero would hide the padding
+        weight.assign_add(tf.cast(0.1 * _pattern(weight.shape), weight.dtype))
+    for real in LENGTHS:
+        alone = run(real, real)
+        if any(map(_differ, alone, run(real, PADDED))):
+            return not any(map(_differ, alone, run(real, real)))  # or else it is random
+    return False
+
+
+def _pattern(shape: Any) -> np.ndarray:
+    return np.sin(np.arange(math.prod(shape)).reshape(shape) + 1.0)
+
+
+def _run(given: Arguments, shape_of: ShapeOf, real: int, length: int) -> list[np.ndarray]:
+    mask = tf.sequence_mask([real], length)
 
     def has_steps(x: Any) -> bool:
         return hasattr(x, "shape") and shape_of(x)[1:2] == (None,)
 
     def sample(x: Any) -> tf.Tensor:
-        shape: Any = (1, REAL, *shape_of(x)[2:]) if has_steps(x) else (1, *shape_of(x)[1:])
-        values = np.sin(np.arange(math.prod(shape)).reshape(shape) + 1.0)
-        values = values if tf.as_dtype(x.dtype).is_floating else np.ones(shape)
+        shape: Any = (1, real, *shape_of(x)[2:]) if has_steps(x) else (1, *shape_of(x)[1:])
+        values = _pattern(shape) if tf.as_dtype(x.dtype).is_floating else np.ones(shape)
         if not has_steps(x):
             return tf.cast(values, x.dtype)
-        values = np.pad(values, [(0, 0), (0, length - REAL)] + [(0, 0)] * (len(shape) - 2))
+        values = np.pad(values, [(0, 0), (0, length - real)] + [(0, 0)] * (len(shape) - 2))
         return with_mask(tf.cast(values, x.dtype), mask)
 
-    with keras.StatelessScope():
-        outputs = given.call(sample, lambda x: mask if has_steps(x) else None, training=False)
+    outputs = given.call(sample, lambda x: mask if has_steps(x) else None)
     return [np.asarray(y) for y in keras.tree.flatten(outputs) if y.dtype != tf.string]
 
 

@@ -1,7 +1,7 @@
 """The coding layer of a tree-based CNN."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -19,7 +19,7 @@ def tree_coding(
     bias: Any,
     combination: Any,
     *,
-    activation: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    activation: Callable[[tf.Tensor], tf.Tensor] | Literal["tanh"] | None = "tanh",
     validate: bool = True,
     edge_set: Any = None,
 ) -> tf.RaggedTensor:
@@ -35,19 +35,24 @@ def tree_coding(
         nodes, parents, validate, edge_set: As for `ragged_tree_conv`, which defines `p`.
         filter, combination: `[features, 2, features]`.
         bias: `[features]`, or None.
-        activation: A function that keeps the shape `[any, features]`. None stands for `tf.tanh`.
+        activation: `"tanh"`, None for none, or a function that keeps the shape `[any, features]`.
 
     Returns:
         `[rows, (nodes), features]`.
 
     >>> nodes = tf.ragged.constant([[[1.0], [2.0], [4.0]]], ragged_rank=1)
     >>> parents, ones = tf.ragged.constant([[-1, 0, 0]]), tf.ones([1, 2, 1])
-    >>> tfops.raw.tree_coding(nodes, parents, ones, None, ones, activation=tf.identity).to_list()
+    >>> tfops.raw.tree_coding(nodes, parents, ones, None, ones, activation=None).to_list()
     [[[4.0], [2.0], [4.0]]]
     """
     links, features = check_trees(nodes, parents, edge_set), nodes.shape[-1]
-    if not (activation is None or callable(activation)):
-        raise TypeError(f"`activation` must be a function. Received: activation={activation!r}")
+    function = (
+        tf.identity if activation is None else tf.tanh if activation == "tanh" else activation
+    )
+    if not callable(function):
+        raise TypeError(
+            f"`activation` must be a function, 'tanh' or None. Received: activation={activation!r}"
+        )
 
     def weight(name: str, value: Any, *shape: int) -> tf.Tensor:
         value = checks.weights(name, value, nodes.dtype)
@@ -63,4 +68,4 @@ def tree_coding(
         None if bias is None else weight("bias", bias, features),
         weight("combination", combination, features, 2, features),
     )
-    return nodes.with_values(code(nodes, links, *weights, activation or tf.tanh, bool(validate)))
+    return nodes.with_values(code(nodes, links, *weights, function, bool(validate)))

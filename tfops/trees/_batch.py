@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfops.trees._tree import Tree, feature
+from tfops.trees._tree import Tree, exact, feature
 
 
 def batch(trees: Iterable[Tree], features: Sequence[str] = ()) -> tuple[tf.RaggedTensor, ...]:
     """Join trees into ragged `(labels, parents)`: `[rows, (nodes)]` of strings and of int32.
 
     `keras.layers.StringLookup` turns the labels into ids. Each name in `features` adds a tensor
-    `[rows, (nodes), ...]`. Arrays keep their dtype, and lists are read as by `tf.constant`.
+    `[rows, (nodes), ...]`. Arrays keep their dtype, and lists are read as by `tf.constant`, or
+    as uint64 if they need it.
 
     >>> Tree = tfops.trees.Tree
     >>> labels, parents = tfops.trees.batch([Tree(["a", "b"], [-1, 0]), Tree(["c"], [-1])])
@@ -54,6 +55,8 @@ def _joined(trees: list[Tree], name: str) -> tf.Tensor:
             f"The feature {name!r} must have one shape and type in all trees. "
             f"Received: {' and '.join(found)}"
         )
-    if any(isinstance(x, np.ndarray) for x in parts.values()):
-        return tf.constant(np.concatenate(list(parts.values())))
-    return tf.constant(list(itertools.chain(*parts.values())))
+    values = list(parts.values()) or [[]]
+    joined = exact(name, np.concatenate(values), values)
+    if joined.dtype == np.uint64 or any(isinstance(x, np.ndarray) for x in values):
+        return tf.constant(joined)
+    return tf.constant(list(itertools.chain(*values)))

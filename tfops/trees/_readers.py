@@ -1,6 +1,7 @@
 """Reading the trees of parsers, none of which is imported."""
 
 import ast
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -198,6 +199,13 @@ def from_heads(labels: Sequence[str], heads: Sequence[int]) -> Tree:
             "`heads` must count from 1 and give 0 for the root. A root that points at itself looks "
             f"like spaCy's numbering, which `from_spacy` reads. {error}"
         ) from None
+    if heads.count(0) > 1 and heads[0] == 0 and max(heads) < len(heads):
+        warnings.warn(
+            f"`heads` gives {heads.count(0)} roots, where CoNLL-U has one. A first word that "
+            "points at itself looks like spaCy's numbering, which `from_spacy` reads. For a "
+            "forest, use `Tree(labels, parents)`.",
+            stacklevel=2,
+        )
     return Tree(labels, parents)
 
 

@@ -118,4 +118,19 @@ def feature(name: Any, values: Any, count: int) -> Any:
             f"node. Received: {reprlib.repr(values)}"
         )
     _structure.check_length(f"features[{name!r}]", array, count)
-    return array if hasattr(values, "__array__") else array.tolist()
+    return array if hasattr(values, "__array__") else exact(name, array, [values]).tolist()
+
+
+def exact(name: str, joined: np.ndarray, parts: list[Any]) -> np.ndarray:
+    """NumPy joins signed and unsigned 64-bit integers as floats. This keeps them integers."""
+    if joined.dtype != float or not joined.size:
+        return joined
+    if not all(isinstance(x, int | np.integer) for p in parts for x in np.array(p, object).flat):
+        return joined
+    whole = [int(x) for part in parts for x in np.array(part, object).flat]
+    if min(whole) < 0 and max(whole) >= 2**63:
+        raise ValueError(
+            f"The integers of the feature {name!r} must fit one type of 64 bits. "
+            f"Received: {min(whole)} to {max(whole)}"
+        )
+    return np.array(whole, np.int64 if min(whole) < 0 else np.uint64).reshape(joined.shape)
