@@ -1,3 +1,4 @@
+import gc
 import os
 import types
 
@@ -14,6 +15,13 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 tf.config.experimental.enable_tensor_float_32_execution(False)
+tf.debugging.disable_traceback_filtering()  # which wraps every op that is traced
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects, so the collector would keep searching all the modules."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """LiteRT and ONNX files, run in their real interpreters on sizes other than any seen before."""
 
-import contextlib
-
 import keras
 import numpy as np
 import onnxruntime
@@ -114,12 +112,17 @@ def to_litert(path, **options):
     return Interpreter(model_content=converter.convert())
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("xla", [True, False])
-def test_litert_with_builtins_only(case, xla, tmp_path):
-    with contextlib.nullcontext() if xla else tfops.without_xla():
-        inputs, expected = exported(case, tmp_path)
-    interpreter = to_litert(tmp_path)
+@pytest.fixture(scope="module", params=CASES)
+def export(request, tmp_path_factory):
+    """A case's name, the path of its export, its inputs and its outputs."""
+    keras.utils.set_random_seed(0)
+    path = tmp_path_factory.mktemp(request.param)
+    return request.param, path, *exported(request.param, path)
+
+
+def test_litert_with_builtins_only(export):
+    case, path, inputs, expected = export
+    interpreter = to_litert(path)
     found = interpreter.get_signature_runner()(**inputs)
     for name, value in expected.items():
         assert_close(found[name], value)
@@ -127,11 +130,9 @@ def test_litert_with_builtins_only(case, xla, tmp_path):
         assert max(len(tensor["shape"]) for tensor in interpreter.get_tensor_details()) == 4
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_onnx(case, tmp_path):
-    with tfops.without_xla():
-        inputs, expected = exported(case, tmp_path)
-    loaded = tf.saved_model.load(tmp_path)
+def test_onnx(export):
+    _, path, inputs, expected = export
+    loaded = tf.saved_model.load(path)
     signature = loaded.signatures["serving_default"]
     specs = signature.structured_input_signature[1]
     function = tf.function(lambda *x: signature(**dict(zip(specs, x, strict=True))))

@@ -210,7 +210,7 @@ BAD_LAYERS = [
         r"must have shape \[rows, steps, features\], w",
     ),
     (lambda: layers.SequenceExpand()(RAGGED), r"called on \[per_row, steps\]"),
-    (lambda: layers.SequenceExpand()([RAGGED, _padded(3, 2)]), r"`x` must be a dense", TypeError),
+    (lambda: layers.SequenceExpand()([RAGGED, _padded(3, 2)]), r"`per_row` has no steps"),
     (lambda: layers.SequenceExpand()([_padded(2, 2), RAGGED]), r"2 for 3 rows", InvalidArgument),
     (lambda: layers.ToPadded(0), r"`length`.*=0"),
     (lambda: layers.ToPadded(3)(RAGGED), r"at most `length=3`.*one of 4", InvalidArgument),

@@ -316,6 +316,7 @@ BAD_ARGUMENTS = [
     bad(TOP, "pad", r"`pad_value` must be a number", TypeError, pad_value=None),
     bad("sequence_softmax-steps", "ints", r"`x` must be float16", TypeError, x=id_rows([1])),
     bad(EXPAND, "scalar", r"`x` must have shape \[rows.*\(\)", x=np.array(1.0)),
+    bad(EXPAND, "ragged", r"`x` must be a dense", TypeError, x=SEQUENCES["x"]),
     bad(EXPAND, "dense", r"`y` must be a `tf.RaggedTensor`", TypeError, y=normal(5, 2)),
     bad(
         "sequence_positions-steps", "dense", r"`x` must be a `tf.Ragged", TypeError, x=normal(2, 2)

@@ -22,6 +22,9 @@ each_kernel = pytest.mark.parametrize(
     "call", [c for c in SAMPLES if c.label not in REPEATS], ids=str
 )
 
+# For a test that overrides `set_xla`, and so would run the same graph under either setting.
+overrides_xla = pytest.mark.parametrize("xla", [True], ids=["xla"], indirect=True)
+
 
 def step(call):
     """A function of the leaves: the output, then the gradients of a loss that is not linear."""
@@ -161,18 +164,33 @@ def test_forward_mode(call):
 
 
 @each_sample
-@pytest.mark.parametrize("mode", ["graph", "unknown", "xla", "without_xla", "graph_without_xla"])
+@pytest.mark.parametrize("shapes", ["known", "unknown"])
 @pytest.mark.slow
-def test_modes_agree(call, mode):
+def test_a_graph_agrees(call, shapes):
     leaves = call.leaves()
-    signature = call.specs(leaves) if mode in ("unknown", "graph_without_xla") else None
-    function = tf.function(step(call), signature, autograph=False, jit_compile=mode == "xla")
-    if mode.endswith("without_xla"):
-        with tfops.without_xla():
-            found = (step(call) if mode == "without_xla" else function)(*leaves)
-    else:
-        found = function(*leaves)
-    assert_all_close(found, step(call)(*leaves), 1e-12)
+    signature = call.specs(leaves) if shapes == "unknown" else None
+    function = tf.function(step(call), signature, autograph=False)
+    assert_all_close(function(*leaves), step(call)(*leaves), 1e-12)
+
+
+@each_sample
+@overrides_xla
+@pytest.mark.slow
+def test_a_callers_xla_agrees(call):
+    leaves = call.leaves()
+    function = tf.function(step(call), autograph=False, jit_compile=True)
+    assert_all_close(function(*leaves), step(call)(*leaves), 1e-12)
+
+
+@each_sample
+@overrides_xla
+@pytest.mark.slow
+def test_without_xla_agrees(call):
+    leaves = call.leaves()
+    expected = step(call)(*leaves)
+    with tfops.without_xla():
+        for function in (step(call), tf.function(step(call), call.specs(leaves), autograph=False)):
+            assert_all_close(function(*leaves), expected, 1e-12)
 
 
 @each_kernel
@@ -266,21 +284,37 @@ def test_bad_arguments(call):
             function(*call.raw_leaves())
 
 
+@pytest.fixture(scope="module")
+def graphs(xla, tmp_path_factory):
+    """A call's graph, as traced and as reloaded. Calls that differ only in values share them."""
+    made = {}
+
+    def of(call):
+        specs = call.specs(call.raw_leaves())
+        key = repr((call.op, list(call.arguments), call.options, specs))
+        if key not in made:
+            module, path = tf.Module(), tmp_path_factory.mktemp("graph")
+            module.run = tf.function(lambda *x: call.flat(*x), specs, autograph=False)
+            tf.saved_model.save(module, path)
+            made[key] = (module, tf.saved_model.load(path))
+        return [module.run for module in made[key]]
+
+    return of
+
+
 @pytest.mark.parametrize("call", BAD_VALUES, ids=str)
 @pytest.mark.slow
-def test_bad_values(call, tmp_path):
+def test_bad_values(call, graphs):
     leaves = call.raw_leaves()
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=call.message):
         call(*leaves)
-    module = tf.Module()
-    module.run = tf.function(lambda *x: call.flat(*x), call.specs(leaves), autograph=False)
-    tf.saved_model.save(module, tmp_path)
-    for function in (module.run, tf.saved_model.load(tmp_path).run):
+    for function in graphs(call):
         with pytest.raises(tf.errors.InvalidArgumentError, match=call.message):
             function(*leaves)
 
 
 @pytest.mark.parametrize("call", BAD_TREES, ids=str)
+@overrides_xla
 @pytest.mark.slow
 def test_bad_trees_give_nan_under_a_callers_xla(call):
     result = tf.function(call.__call__, jit_compile=True, autograph=False)(*call.raw_leaves())
