@@ -68,6 +68,8 @@ def test_symbolic_output_and_values_under_each_policy(sample, policy):
     if policy.name == "float32":  # Keras's own cast of the input forgets the flag
         assert model.output.ragged == isinstance(output, tf.RaggedTensor)
         shapes = keras.tree.map_structure(lambda x: x.shape, model.layers[-1].input)
+        if sample.name == "to_ragged" and isinstance(shapes, list):  # Keras 3.9 lists the mask too
+            shapes = shapes[0]
         assert tuple(model.layers[-1].compute_output_shape(shapes)) == model.output.shape
 
     keras.config.set_dtype_policy("float32")

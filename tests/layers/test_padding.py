@@ -64,6 +64,8 @@ def test_keras_layers_get_the_mask_of_to_padded_in_a_reloaded_model(attend, tmp_
     x = symbolic(X)
     keras.Model(x, attend(ToPadded()(x))).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
+    if isinstance(model.layers[-1], L.Attention) and keras.__version__.startswith("3.9."):
+        pytest.xfail("Keras 3.9's Attention lays any mask along the wrong axes")
     alone = model(X[:1])
     assert_close(model(X)[:1, : alone.shape[1]], alone)
 

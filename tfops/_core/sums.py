@@ -67,7 +67,8 @@ def few_sums(x: tf.Tensor, ids: tf.Tensor, count: int, chunk: int) -> tf.Tensor:
 
 
 def norms(x: tf.Tensor) -> tf.Tensor:
-    """The Euclidean norm of each row of a matrix. Converters lack the op that takes one pass."""
-    if mode.current().portable:
+    """The Euclidean norm of each row. Converters and older XLA lack the op that takes one pass."""
+    now = mode.current()
+    if now.portable or now.inside_xla:
         return tf.sqrt(tf.reduce_sum(x * x, 1))
     return tf.math.reduce_euclidean_norm(x, 1)

@@ -61,7 +61,8 @@ def _width(splits: tf.Tensor, total: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.T
 
 def _by_padding(keys: tf.Tensor, splits: tf.Tensor, k: int, width: tf.Tensor) -> tf.Tensor:
     """`top_k` is stable, so a real -inf comes before the padding."""
-    extended = tf.pad(keys, [[0, 1], [0, 0]], constant_values=-math.inf)
+    # Not `tf.pad`, whose value TensorFlow 2.18's `vectorized_map` replaces with 0.
+    extended = tf.concat([keys, tf.constant(-math.inf, keys.dtype, [1, keys.shape[1]])], 0)
     padded = tf.gather(extended, _first_slots(splits, width, tf.shape(keys)[0]))
     steps = tf.math.top_k(tf.transpose(padded, [0, 2, 1]), k, sorted=True).indices
     return splits[:-1, None, None] + steps
