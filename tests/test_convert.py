@@ -73,7 +73,7 @@ CASES = {
     "top_k": (lambda: [SequenceTopK(3)], [rows([5, 0, 2], 4)]),
     "softmax": (lambda: [SequenceSoftmax()], [SEQUENCES]),
     "expand": (lambda: [SequenceExpand()], [tf.constant(normal(3, 2)), SEQUENCES]),
-    "positions": (lambda: [SequencePositions(), L.Embedding(4, 2)], [SEQUENCES]),
+    "positions": (lambda: [SequencePositions(), PerStep(L.Embedding(4, 2))], [SEQUENCES]),
     "to_padded": (lambda: [ToPadded(5)], [SEQUENCES]),
     "to_ragged": (lambda: [L.Embedding(5, 4, mask_zero=True), ToRagged()], [IDS]),
     "attention": (lambda: [OnPadded(L.Attention())], [SEQUENCES, rows([1, 2, 3], 4)]),

@@ -112,7 +112,7 @@ def test_batch_normalization_takes_its_statistics_over_the_steps():
 @pytest.mark.slow
 def test_needs_a_wrapper(wrapper, name):
     layer, call, x = entry(name)
-    with pytest.raises(Exception, match=r"(?i)ragged"):
+    with pytest.raises(Exception, match=r"(?i)ragged|same rank"):  # the second is Keras 3.9's Dense
         call(lambda *inputs: entry(name)[0](*inputs, training=True), x)
     found = call(wrapper(layer), x)
     if wrapper is PerStep:
