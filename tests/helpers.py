@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
@@ -17,6 +18,7 @@ import tfops
 from tfops._ops.conv import winograd
 
 ROOT = Path(__file__).parents[1]
+KERAS_3_9 = keras.__version__.startswith("3.9.")
 
 
 def normal(*shape, seed=0, dtype="float32"):

@@ -125,9 +125,11 @@ def exact(name: str, joined: np.ndarray, parts: list[Any]) -> np.ndarray:
     """NumPy joins signed and unsigned 64-bit integers as floats. This keeps them integers."""
     if joined.dtype != float or not joined.size:
         return joined
-    if not all(isinstance(x, int | np.integer) for p in parts for x in np.array(p, object).flat):
-        return joined
-    whole = [int(x) for part in parts for x in np.array(part, object).flat]
+    whole = []
+    for x in (x for part in parts for x in np.array(part, object).flat):
+        if not isinstance(x, int | np.integer):
+            return joined
+        whole.append(int(x))
     if min(whole) < 0 and max(whole) >= 2**63:
         raise ValueError(
             f"The integers of the feature {name!r} must fit one type of 64 bits. "
