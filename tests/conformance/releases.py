@@ -2,8 +2,12 @@
 
 Run it with that commit's `tfops` first on the path, on the oldest Keras and on the newest.
 It never overwrites a folder. `test_releases.py` opens what it wrote.
+
+A release gets the models in `ADDED` under its commit, which use the layers and options that it
+added, and a record of its programming interface.
 """
 
+import inspect
 import json
 import pickle
 import shutil
@@ -17,6 +21,8 @@ import tensorflow as tf
 from keras import layers as L
 
 import tfops
+from tests.conformance.layers import SAMPLES
+from tests.conformance.record import public, signature
 from tests.helpers import flat
 from tfops import layers
 
@@ -53,24 +59,63 @@ def operator():
     return _dense(layers.SpectralNorm(L.SeparableConv1D(3, 2), operator_norm=True, max_norm=0.5))
 
 
+def sequences():
+    ids = keras.Input((None,), dtype="int32", name="a")
+    x = layers.ToRagged()(L.Embedding(5, 4, mask_zero=True)(ids))
+    x = L.Add()([x, layers.PerStep(L.Embedding(4, 4))(layers.SequencePositions()(x))])
+    x = layers.SpectralNorm(layers.SequenceConv(4, 2, groups=2), tolerance=0.01, per_group=True)(x)
+    x = layers.OnPadded(L.GRU(4, return_sequences=True))(x)
+    x = layers.PerStep(L.Multiply())([x, layers.SequenceSoftmax()(x)])
+    x = L.Add()([x, layers.SequenceExpand()([layers.SequencePool("mean")(x), x])])
+    x = layers.SequenceWindowPool(2, 1, "same", pool_type="average")(x)
+    x = layers.ToPadded(4, pad_value=9)(layers.SequenceWindowPool(3, 1, "same")(x))
+    return keras.Model(ids, layers.SequenceTopK(2, pad_value=-1.0)(x))
+
+
+def trees():
+    ids, parents = (keras.Input((None,), dtype="int32", ragged=True, name=x) for x in "ab")
+    x = layers.SpectralNorm(layers.TreeCoding("elu"))([L.Embedding(5, 4)(ids), parents])
+    x = L.Add()([x, layers.TreeParent()([x, parents])])
+    pools = [layers.TreePool("three_way", top_fraction=0.3, pad_value=2.0), layers.TreePool("root")]
+    return keras.Model([ids, parents], L.Concatenate()([pool([x, parents]) for pool in pools]))
+
+
 # name: (how to make the model, its input)
 MODELS = {
     "ragged": (ragged, [IDS, PARENTS]),
     "bidirectional": (bidirectional, STEPS),
     "attention": (attention, STEPS),
     "operator": (operator, STEPS),
+    "sequences": (sequences, IDS.to_tensor()),
+    "trees": (trees, [IDS, PARENTS]),
+}
+ADDED = {
+    "274421a": ["ragged", "bidirectional", "attention", "operator"],
+    "86e9146": ["sequences", "trees"],
 }
 
 
 def loose_objects():
     """What users pickle besides models."""
     return [
-        tfops.PerStepLoss("mae"),
-        tfops.trees.Tree(["a", "b"], [-1, 0]),
+        tfops.PerStepLoss("mae", class_weight={2: 5}),
+        tfops.trees.Tree(["a", "b"], [-1, 0], {"size": [1.5, 2.5]}),
         tfops.raw.spectral_norm([[2.0]], [1.0], [1.0]),
         *(getattr(layers, name) for name in layers.__all__),
         tfops.PerStepMetric,
     ]
+
+
+def interface():
+    """The signature of each public function, class and method, and the keys of each config."""
+    signatures = {name: signature(x) for name, x in public().items()}
+    for name, x in public().items():
+        for method, function in inspect.getmembers(x, inspect.isfunction):
+            if method[0] != "_" and function.__module__.startswith("tfops."):
+                signatures[f"{name}.{method}"] = signature(function)
+    objects = [x.make() for x in SAMPLES] + [tfops.PerStepLoss("mae"), tfops.PerStepMetric("mae")]
+    configs = {keras.saving.get_registered_name(type(x)): sorted(x.get_config()) for x in objects}
+    return {"signatures": signatures, "configs": configs}
 
 
 def state(model):
@@ -79,23 +124,30 @@ def state(model):
     return {"weights": [w.tolist() for w in model.get_weights()], "order": list(wrapper.sigma)}
 
 
-def record(folder):
+def record(commit):
+    folder = RELEASES / f"{commit}-keras-{keras.__version__}"
     folder.mkdir(parents=True)
-    for name, (make, inputs) in MODELS.items():
+    for name in ADDED[commit]:
         keras.utils.set_random_seed(0)
+        make, inputs = MODELS[name]
         model = make()
         for weight in model.trainable_weights:  # so that no bias is zero
             weight.assign_add(keras.random.normal(weight.shape, stddev=0.01))
         model.save(folder / f"{name}.keras")
         model.save_weights(folder / f"{name}.weights.h5")
+        tf.train.Checkpoint(model=model).write(folder / f"{name}.checkpoint")
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
         with tempfile.TemporaryDirectory() as directory:
             tfops.export_saved_model(model, directory)
             shutil.make_archive(folder / f"{name}.saved_model", "zip", directory)
         output = np.asarray(flat(model(inputs))).tolist()
         (folder / f"{name}.json").write_text(json.dumps({"output": output, **state(model)}) + "\n")
+    tagger = keras.Sequential([keras.Input((None, 4)), layers.PerStep(L.Dense(3))])
+    tagger.compile("sgd", tfops.PerStepLoss("mae", class_weight={2: 5}))
+    tagger.save(folder / "class_weight.keras")
     (folder / "objects.pickle").write_bytes(pickle.dumps(loose_objects()))
+    (folder / "interface.json").write_text(json.dumps(interface(), indent=1, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":
-    record(RELEASES / f"{sys.argv[1]}-keras-{keras.__version__}")
+    record(sys.argv[1])

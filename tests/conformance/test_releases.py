@@ -10,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 import tfops
-from tests.conformance.releases import MODELS, RELEASES, loose_objects, state
+from tests.conformance.record import keeps_working
+from tests.conformance.releases import MODELS, RELEASES, interface, loose_objects, state
 from tests.helpers import assert_close, plain
 
 
@@ -18,48 +19,79 @@ def _version(text):
     return tuple(map(int, text.split(".")[:2]))
 
 
-@pytest.fixture(params=sorted(RELEASES.iterdir()), ids=lambda path: path.name)
-def folder(request):
-    if _version(request.param.name.split("-")[-1]) > _version(keras.__version__):
-        pytest.skip("written by a later Keras")
-    return request.param
+def each_file(*patterns):
+    def case(path):
+        later = _version(path.parent.name.split("-")[-1]) > _version(keras.__version__)
+        skip = pytest.mark.skipif(later, reason="written by a later Keras")
+        return pytest.param(path, marks=skip, id=f"{path.parent.name}-{path.name}")
+
+    paths = sorted(path for pattern in patterns for path in RELEASES.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", list(map(case, paths)))
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("suffix", ["keras", "weights.h5", "pickle"])
+def recorded(path):
+    """How to make the model in this file, its input, and its output and state when it was saved."""
+    name = path.name.split(".")[0]
+    return *MODELS[name], json.loads(path.with_name(f"{name}.json").read_text())
+
+
+FORMATS = ["keras", "weights.h5", "pickle", "checkpoint.index"]
+
+
+@each_file(*(f"{name}.{suffix}" for name in MODELS for suffix in FORMATS))
 @pytest.mark.slow
-def test_model(folder, name, suffix):
-    (make, inputs), path = MODELS[name], folder / f"{name}.{suffix}"
-    expected = json.loads((folder / f"{name}.json").read_text())
-    if suffix == "keras":
+def test_model(path):
+    make, inputs, expected = recorded(path)
+    if path.suffix == ".keras":
         model = keras.saving.load_model(path)
-    elif suffix == "pickle":
+    elif path.suffix == ".pickle":
         model = pickle.loads(path.read_bytes())
     else:
         keras.utils.set_random_seed(1)
         model = make()
         assert state(model)["weights"] != expected["weights"]
-        model.load_weights(path)
+        if path.suffix == ".h5":
+            model.load_weights(path)
+        else:
+            tf.train.Checkpoint(model=model).read(path.with_suffix("")).expect_partial()
     assert_close(model(inputs), np.array(expected.pop("output")))
     # The output alone wouldn't show swapped vectors: SpectralNorm would just converge again.
     assert state(model) == expected
 
 
-@pytest.mark.parametrize("name", MODELS)
+@each_file("*.saved_model.zip")
 @pytest.mark.slow
-def test_saved_model(folder, name, tmp_path):
-    shutil.unpack_archive(folder / f"{name}.saved_model.zip", tmp_path)
-    loaded, inputs = tf.saved_model.load(tmp_path), MODELS[name][1]
+def test_saved_model(path, tmp_path):
+    shutil.unpack_archive(path, tmp_path)
+    loaded, (_, inputs, saved) = tf.saved_model.load(tmp_path), recorded(path)
     pairs = zip("ab", tf.nest.flatten(inputs), strict=False)
     named = {key: x for pair in pairs for key, x in plain(*pair).items()}
-    expected = np.array(json.loads((folder / f"{name}.json").read_text())["output"])
-    assert_close(loaded.signatures["serving_default"](**named)["output_0"], expected)
-    assert_close(loaded.serve(inputs), expected)
+    assert_close(loaded.signatures["serving_default"](**named)["output_0"], saved["output"])
+    assert_close(loaded.serve(inputs), saved["output"])
 
 
-def test_pickled_objects(folder):
-    loss, tree, result, *classes = pickle.loads((folder / "objects.pickle").read_bytes())
-    assert float(loss(tf.ragged.constant([[1.0]]), tf.ragged.constant([[4.0]]))) == 3
-    assert tree == tfops.trees.Tree(["a", "b"], [-1, 0])
+@each_file("class_weight.keras")
+def test_a_compiled_loss_keeps_its_class_weights(path):
+    loss = keras.saving.load_model(path).loss
+    assert float(loss(tf.ragged.constant([[2.0]]), tf.ragged.constant([[5.0]]))) == 15
+
+
+@each_file("objects.pickle")
+def test_pickled_objects(path):
+    loss, tree, result, *classes = pickle.loads(path.read_bytes())
+    first = path.parent.name.startswith("274421a")  # which had no class weights or features
+    found = loss(tf.ragged.constant([[2.0]]), tf.ragged.constant([[5.0]]))
+    assert float(found) == (3 if first else 15)
+    assert tree == (tfops.trees.Tree(["a", "b"], [-1, 0]) if first else loose_objects()[1])
     assert float(result.sigma) == 2
     assert set(classes) <= set(loose_objects()[3:])
+
+
+@each_file("interface.json")
+def test_programs_keep_working(path):
+    old, new = json.loads(path.read_text()), interface()
+    for name, signature in old["signatures"].items():
+        assert keeps_working(signature, new["signatures"][name]), name
+    for name, keys in old["configs"].items():
+        assert set(keys) <= set(new["configs"][name]), name
