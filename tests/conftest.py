@@ -47,12 +47,6 @@ def xla(request):
 
 
 @pytest.fixture
-def keras_step(monkeypatch):
-    """Make the layers trace as they do under `fit`."""
-    monkeypatch.setattr("tfops._keras.base.in_keras_step", lambda: True)
-
-
-@pytest.fixture
 def gpu(monkeypatch):
     """Make tfops and Keras trace as they would with a GPU. Everything still runs on the CPU."""
     devices = [types.SimpleNamespace(device_type="GPU")]

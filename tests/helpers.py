@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import keras
 import numpy as np
@@ -15,7 +14,6 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tfops
-from tfops._ops.conv import winograd
 
 ROOT = Path(__file__).parents[1]
 KERAS_3_9 = keras.__version__.startswith("3.9.")
@@ -135,16 +133,6 @@ def serve_without_tfops(jobs, directory, signature="serving_default", script="se
 
 def _storable(array):
     return array.astype("S") if array.dtype == object else array
-
-
-def always_tiles(guarded=False):
-    """Force Winograd's tiles, which small batches, float64 and uneven values never get.
-
-    With `guarded`, the values still have their say. The overheads differ since traces are cached.
-    """
-    if guarded:
-        return mock.patch.multiple(winograd, overhead=lambda *_: -1e9)
-    return mock.patch.multiple(winograd, overhead=lambda *_: -np.inf, safe=lambda *_: True)
 
 
 def compiled_kernels(graph_def):

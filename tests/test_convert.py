@@ -56,7 +56,6 @@ CASES = {
         lambda: [SequenceConv(6, 3, padding_trainable=True), SequenceConv(2, 2, strides=2)],
         [SEQUENCES],
     ),
-    "conv_wide": (lambda: [SequenceConv(64, 3)], [rows([3, 0, 9], 64)]),
     "conv_masked": (
         lambda: [L.Embedding(5, 4, mask_zero=True), SequenceConv(2, 3), SequencePool()],
         [IDS],
@@ -153,7 +152,7 @@ def test_the_padded_signature_in_litert(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["litert", "onnx"])
-def test_a_graph_of_raw_ops_converts_with_its_tiles(target):
+def test_a_graph_of_raw_ops_converts(target):
     filter, tree_filter = normal(3 * 64, 64) / 16, normal(64, 3, 2) / 16
 
     def run(values, splits, parents):
@@ -175,7 +174,7 @@ def test_a_graph_of_raw_ops_converts_with_its_tiles(target):
             concrete = function.get_concrete_function()
             converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
             runner = Interpreter(model_content=converter.convert()).get_signature_runner()
-    for length in (7, 20_000):  # the direct product, then tiles
+    for length in (7, 600):
         inputs = {
             "values": normal(length, 64),
             "splits": np.array([0, length]),

@@ -11,7 +11,7 @@ from keras import layers as L
 
 import tfops
 from tests.conformance.layers import EDGES
-from tests.helpers import always_tiles, assert_close, flat, normal, rows
+from tests.helpers import assert_close, flat, normal, rows
 from tfops import raw
 from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm, TreeConv
 
@@ -90,92 +90,34 @@ class TestLongSums:
         assert_close(gradient(MILLION // 2) / gradient(1), np.ones((1, 3, 1)))
 
 
-class TestTiles:
-    """The direct product in float64 is the reference, at the scale of each result."""
+class TestUnevenValues:
+    """On wide layers and large batches, where a fast transform would spread rounding errors."""
 
-    LENGTHS = (16, 1, 5, 2, 9, 30)
+    @pytest.mark.parametrize("training", [False, True])
+    def test_a_spike_changes_no_step_that_does_not_read_it(self, training):
+        values, kernel = normal(20_000, 64), normal(3, 64, 64)
+        values[:, 1], kernel[:, 1] = 1e6, 1e-6 * kernel[:, 1]
+        layer = SequenceConv(64, 3, kernel_initializer=keras.initializers.Constant(kernel))
+        before = layer(one_row(values), training=training).values.numpy()
+        values[41, 0] = 1e7
+        after = layer(one_row(values), training=training).values.numpy()
+        assert np.flatnonzero((after != before).any(1)).tolist() == [40, 41, 42]
 
-    def compare(self, x, filter, g, start=-1):
-        def run(dtype):
-            sources = [tf.constant(y, dtype) for y in (x, filter.reshape(-1, 64))]
-            batch = tf.RaggedTensor.from_row_lengths(sources[0], self.LENGTHS)
-            options = {"context_length": len(filter), "context_start": start}
-            return gradients(
-                lambda: raw.sequence_conv(batch, sources[1], **options), sources, g.astype(dtype)
-            )
+    def test_a_spike_in_the_gradient_reaches_only_the_steps_that_were_read(self):
+        x, filter, g = rows([20_000], 64), normal(3 * 64, 64), normal(20_000, 64, seed=1)
+        g[:, 1], filter[:, 1] = 1e6, 1e-6 * filter[:, 1]
 
-        with always_tiles(guarded=True):
-            found = run("float32")
-        for got, wanted in zip(found, run("float64"), strict=True):
-            got, wanted = got.numpy(), wanted.numpy()
-            assert (got[wanted == 0] == 0).all()
-            # A huge value is as large as it is along a row or a column, so take the lesser.
-            scale = np.minimum(*(np.abs(wanted).max(axis, keepdims=True) for axis in (0, 1)))
-            assert (np.abs(got - wanted) <= 1e-3 * np.maximum(scale, np.abs(wanted))).all()
+        def d_x():
+            return gradients(lambda: raw.sequence_conv(x, filter, padding="same"), [x.values], g)[1]
 
-    @pytest.mark.parametrize(("size", "start"), [(3, -1), (3, 0), (4, -1), (5, -2)])
-    @pytest.mark.parametrize("spoiled", ["x", "g"])
-    @pytest.mark.slow
-    def test_one_step_among_zeros_or_one_huge_value_anywhere(self, size, start, spoiled, xla):
-        total, filter = sum(self.LENGTHS), normal(size, 64, 64)
-        for step in [*range(24), total - 1]:
-            for huge in (False, True):
-                given = {"x": normal(total, 64), "g": normal(total, 64, seed=1)}
-                if huge:
-                    given[spoiled][step, 3] = 1e12
-                else:
-                    given[spoiled][np.arange(total) != step] = 0
-                self.compare(given["x"], filter, given["g"], start)
+        before = d_x()
+        g[41, 0] = 1e7
+        assert np.flatnonzero(np.any(d_x() != before, 1)).tolist() == [40, 41, 42]
 
-    @pytest.mark.parametrize("spiked", [False, True])
-    @pytest.mark.slow
-    @pytest.mark.usefixtures("keras_step")
-    def test_in_a_training_step_with_several_sizes(self, spiked):
-        layers, values = [SequenceConv(64, n) for n in (3, 4, 5)], normal(20_000, 64)
-        values[7, 7] *= 1e9 if spiked else 1
-        x = tf.RaggedTensor.from_row_lengths(values, [9, 0, 19_991])
-        g = normal(20_000, 64, seed=1)
-        for layer in layers:
-            layer.build(x.shape)
-
-        def step(layer, x):
-            return gradients(lambda: layer(x, training=True), [x.values, layer.kernel], g)
-
-        traced = tf.function(lambda x: [step(layer, x) for layer in layers])(x)
-        for layer, results in zip(layers, traced, strict=True):
-            exact = SequenceConv(64, layer.kernel_size, dtype="float64")
-            exact.build(x.shape)
-            exact.set_weights(layer.get_weights())
-            g = g.astype("float64")
-            for found, wanted in zip(results, step(exact, tf.cast(x, "float64")), strict=True):
-                scale = np.abs(wanted).max(-1, keepdims=True)
-                assert_close(found / scale.astype("float32"), wanted / scale, 1e-4)
-
-    def test_even_values_do_get_tiles(self):
-        x, filter = rows([20_000], 64), normal(3 * 64, 64)
-        with always_tiles():
-            tiled = raw.sequence_conv(x, filter, context_start=-1)
-        assert_close(raw.sequence_conv(x, filter, context_start=-1), tiled, 0)
-
-    def test_a_filter_with_zeros_or_a_feature_on_a_scale_of_its_own(self):
-        x = normal(sum(self.LENGTHS), 64)
-        self.compare(np.maximum(x, 0), np.stack([np.eye(64) / 3] * 3), x)
-        spiked = x.copy()
-        spiked[:, 1], spiked[0, 0] = 1e6, 1e7
-        self.compare(spiked, normal(3, 64, 64), x)
-
-    def test_a_huge_tap_or_a_zero_one(self):
-        x, filter = normal(sum(self.LENGTHS), 64), normal(3, 64, 64)
-        filter[0, 1, 2] = 1e12
-        self.compare(x, filter, x)
-        filter[1:] = 0
-        self.compare(x, filter, x)
-
-    @pytest.mark.parametrize("others", [0, 20_000])
-    def test_the_bias_gradient_under_relu_by_default(self, others):
-        layer, values = SequenceConv(64, 3, activation="relu"), normal(16 + others, 64)
+    def test_a_window_of_zeros_gives_its_bias_no_gradient_under_relu(self):
+        layer, values = SequenceConv(64, 3, activation="relu"), normal(20_016, 64)
         values[:5] = values[6:16] = 0
-        x = tf.RaggedTensor.from_row_lengths(values, [16, others])
+        x = tf.RaggedTensor.from_row_lengths(values, [16, 20_000])
         layer(x)
         y, d_bias = gradients(lambda: layer(x).values[:16], [layer.bias])
         active = (values[5] @ layer.kernel.numpy() > 0).sum()

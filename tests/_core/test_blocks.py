@@ -1,13 +1,11 @@
 """Batches of several blocks give what one pass gives, at and around each size of block."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tfops
-from tests.helpers import always_tiles, assert_close, normal, rows
+from tests.helpers import assert_close, normal, rows
 from tfops import raw
 from tfops._core.blocks import SIZES
 
@@ -21,8 +19,8 @@ def tree(x, filter):
 
 
 OPS = {
-    "direct": lambda x, filter: raw.sequence_conv(x, filter, context_stride=2).values,
-    "tiles": lambda x, filter: raw.sequence_conv(x, filter, context_start=-1).values,
+    "conv": lambda x, filter: raw.sequence_conv(x, filter, context_stride=2).values,
+    "grouped": lambda x, filter: raw.sequence_conv(x, filter[:6], groups=2).values,
     "tree": tree,
     "max": lambda x, filter: raw.sequence_pool(x, "max") @ filter[:4],
     "average": lambda x, filter: raw.sequence_pool(x, "average") @ filter[:4],
@@ -35,12 +33,11 @@ OPS = {
 def test_blocks_agree_with_one_pass(name, xla):
     def step(x):
         filter = tf.constant(FILTER)
-        with always_tiles() if name == "tiles" else contextlib.nullcontext():
-            with tf.GradientTape() as tape:
-                tape.watch([x.values, filter])
-                y = OPS[name](x, filter)
-                loss = tf.reduce_sum(tf.sin(y))
-            return [y, *tape.gradient(loss, [x.values, filter])]
+        with tf.GradientTape() as tape:
+            tape.watch([x.values, filter])
+            y = OPS[name](x, filter)
+            loss = tf.reduce_sum(tf.sin(y))
+        return [y, *map(tf.convert_to_tensor, tape.gradient(loss, [x.values, filter]))]
 
     for total in [size + more for size in SIZES for more in (-1, 0, 1)] + [70_001]:
         lengths = np.random.default_rng(total).multinomial(total, np.ones(600) / 600)

@@ -290,7 +290,7 @@ def test_the_call_in_progress_can_be_read():
             seen.append(callers.cloning_ragged_model())
 
         def call(self, x):
-            seen.append((callers.in_keras_step(), callers.fit_has_class_weight()))
+            seen.append(callers.fit_has_class_weight())
             return x
 
         def compute_output_shape(self, shape):
@@ -305,10 +305,10 @@ def test_the_call_in_progress_can_be_read():
     x = np.ones((1, 1))
     callback = keras.callbacks.LambdaCallback(on_train_end=lambda logs: model(x))
     for run, expected in [
-        (lambda: model(x), (False, False)),
-        (lambda: model.predict(x, verbose=0), (True, False)),
-        (lambda: model.fit(x, x, class_weight={1: 2}, verbose=0), (True, True)),
-        (lambda: model.fit(x, x, callbacks=[callback], verbose=0), (False, False)),
+        (lambda: model(x), False),
+        (lambda: model.predict(x, verbose=0), False),
+        (lambda: model.fit(x, x, class_weight={1: 2}, verbose=0), True),
+        (lambda: model.fit(x, x, class_weight={1: 2}, callbacks=[callback], verbose=0), False),
     ]:
         run()
         assert seen[-1] == expected

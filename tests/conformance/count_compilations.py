@@ -25,9 +25,9 @@ if JOB == "others":
     y = layers.SequenceSoftmax()(layers.SequenceWindowPool(padding="same")(y))
     y = layers.SpectralNorm(keras.layers.Dense(2))(layers.SequencePool("average")(y))
     model = keras.Model(x, y)
-else:  # wide enough for tiles, which need a gradient at every step, so `y` is an output too
-    y = layers.SequenceConv(256, 3)(x)
-    model = keras.Model([x, parents], [y, layers.SequencePool()(layers.TreeConv(4)([y, parents]))])
+else:
+    y = layers.SequenceConv(64, 3)(x)
+    model = keras.Model([x, parents], layers.SequencePool()(layers.TreeConv(4)([y, parents])))
 specs = [
     tf.RaggedTensorSpec([None, None, 64], ragged_rank=1),
     tf.RaggedTensorSpec([None, None], "int32"),

@@ -1,6 +1,5 @@
 """Every raw op, described once: sample calls, and bad calls with the message they must give."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -40,7 +39,6 @@ class Call:
     arguments: dict
     options: dict = dataclasses.field(default_factory=dict)
     constants: tuple = ()  # float arguments that take no gradient
-    tiled: bool = False  # force Winograd's kernel, which small float64 inputs never get
     message: str = ""  # for a bad call, as is its `error`
     error: type = ValueError
 
@@ -82,8 +80,7 @@ class Call:
 
     def __call__(self, *leaves):
         make = functools.partial(tf.RaggedTensor.from_row_splits, validate=False)
-        with helpers.always_tiles() if self.tiled else contextlib.nullcontext():
-            return self._apply(raw, leaves, make, tf)
+        return self._apply(raw, leaves, make, tf)
 
     def flat(self, *leaves):
         return helpers.flat(self(*leaves))
@@ -137,12 +134,12 @@ def _operator():
     return Call("operator_norm", "outer", arguments, options, constants=("u", "v"))
 
 
-def _conv(label, size, pad_rows=0, features=2, filters=3, tiled=False, **options):
+def _conv(label, size, pad_rows=0, features=2, filters=3, **options):
     width = features // options.get("groups", 1)
     arguments = {"x": rows([3, 0, 1, 6, 2], features), "filter": normal(size * width, filters)}
     if pad_rows:
         arguments["padding_data"] = normal(pad_rows, features)
-    return Call("sequence_conv", label, arguments, {"context_length": size, **options}, tiled=tiled)
+    return Call("sequence_conv", label, arguments, {"context_length": size, **options})
 
 
 # Edges out of order, padding between them, a root that isn't node 1, and a lone node.
@@ -180,7 +177,6 @@ SAMPLES = [
     _conv("strided", 3, pad_rows=4, context_start=-1, context_stride=2, dilation=2),
     _conv("valid", 3, padding="valid"),
     _conv("same", 3, padding="same", context_stride=2),
-    _conv("tiled", 3, tiled=True, context_start=0),
     _conv("grouped", 2, pad_rows=1, features=4, filters=6, context_stride=2, groups=2),
     _conv("depthwise", 3, filters=2, padding="same", groups=2),
     Call(

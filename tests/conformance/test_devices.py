@@ -1,19 +1,13 @@
 """What can be shown about GPUs without one, and the values on a GPU where there is one."""
 
-from unittest import mock
-
-import keras
 import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
-import tfops
 from tests.conformance import layers, ops
 from tests.conformance.placement import copies
 from tests.conformance.test_ops import assert_all_close, reference_step, step
-from tests.helpers import flat, rows
-from tfops._ops.conv import winograd
-from tfops.layers import SequenceConv, SpectralNorm
+from tests.helpers import flat
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand", "tree_parent"}
@@ -114,33 +108,6 @@ def test_index_work_stays_on_the_host(name, most):
     function = tf.function(step(call), call.specs(call.leaves("float32", "int32")), autograph=False)
     moved = copies(function.get_concrete_function().graph)
     assert len(moved) <= most, moved
-
-
-@pytest.fixture
-def tiles(monkeypatch):
-    """Its `called` tells whether Winograd's tiles were traced."""
-    monkeypatch.setattr(winograd, "forward", mock.Mock(wraps=winograd.forward))
-    return winograd.forward
-
-
-def trace_wide_convolution():
-    layer = SpectralNorm(SequenceConv(64, 3))
-    layer.build((None, None, 64))
-    tf.function(lambda x: layer(x)).get_concrete_function(rows([3], 64))
-
-
-@pytest.mark.usefixtures("gpu")
-def test_a_gpu_never_gets_tiles(tiles):
-    trace_wide_convolution()
-    assert not tiles.called
-
-
-def test_tiles_are_chosen_without_regard_to_xla_and_never_exported(xla, tiles, tmp_path):
-    x = keras.Input((None, 64), ragged=True)
-    tfops.export_saved_model(keras.Model(x, SequenceConv(64, 3)(x)), tmp_path, jit_compile=xla)
-    assert not tiles.called
-    trace_wide_convolution()
-    assert tiles.called == (not tf.config.get_visible_devices("GPU"))
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="no GPU")

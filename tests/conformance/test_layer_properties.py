@@ -102,9 +102,7 @@ def test_compiled_agrees_with_plain(name, lengths):
 
 @each_layer
 @pytest.mark.slow
-@pytest.mark.usefixtures("keras_step")
 def test_a_traced_training_step_agrees_with_eager_calls(name):
-    """Such a step shares its traces among layers, so their shapes are unknown."""
     layer = built(name)
     spec = tf.RaggedTensorSpec([None, None, *RAGGED[name].x.shape[2:]], ragged_rank=1)
     traced = tf.function(lambda x: run(layer, name, x, x.row_lengths(), training=True), [spec])

@@ -11,7 +11,7 @@ from tensorflow.python.framework.config import disable_op_determinism
 import tfops
 from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, COUNTING, SAMPLES
 from tests.helpers import assert_close, differences, flat, normal
-from tfops._ops.conv.direct import MULTIPLY_FIRST
+from tfops._ops.conv import MULTIPLY_FIRST
 
 pytestmark = pytest.mark.usefixtures("xla")
 
@@ -199,8 +199,6 @@ def test_without_xla_agrees(call):
 )
 @pytest.mark.slow
 def test_dtypes(call, dtype, tolerance):
-    if call.tiled and dtype != "float32":
-        pytest.skip("tiles are for float32 only")
     leaves = call.leaves(dtype)
     found = step(call)(*leaves)
     assert {x.dtype.name for x in found} == {dtype}
@@ -248,8 +246,7 @@ def test_repeats_exactly_from_several_threads(call):
     expected = step(call)(*leaves)
     function = tf.function(step(call), autograph=False).get_concrete_function(*leaves)
     first = function(*leaves)
-    # The patch that forces tiles isn't safe across threads, so that sample runs traced only.
-    runs = [(function, first)] * 4 + [(step(call), expected)] * (0 if call.tiled else 4)
+    runs = [(function, first)] * 4 + [(step(call), expected)] * 4
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for found, (_, wanted) in zip(
             pool.map(lambda run: run[0](*leaves), runs), runs, strict=True

@@ -1,7 +1,5 @@
 """Random rows and forests against the references, and the independence of rows."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests import references
-from tests.helpers import always_tiles, as_list, assert_close, normal, rows
+from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 
 pytestmark = pytest.mark.usefixtures("xla")
@@ -77,28 +75,6 @@ def test_sequence_conv(size, start, stride, dilation, padded, lengths):
         return raw.sequence_conv(x, filter, padding, **options)
 
     assert_close(convolve(x), references.sequence_conv(as_list(x), filter, padding, **options))
-    assert_rows_are_independent(convolve, x)
-
-
-@pytest.mark.parametrize(("size", "start"), [(3, -1), (4, 1), (5, -2)])
-@quick
-@edge_cases
-@given(lengths=lengths)
-@pytest.mark.slow
-def test_wide_sequence_conv(size, start, lengths):
-    """Wide float32 takes Winograd's tiles, here at any size, and float64 the direct product."""
-    x, filter = rows(lengths, 64), normal(size * 64, 64) / np.float32(np.sqrt(size * 64))
-
-    def convolve(x):
-        with always_tiles() if x.dtype == tf.float32 else contextlib.nullcontext():
-            return raw.sequence_conv(
-                x, filter.astype(x.dtype.name), context_length=size, context_start=start
-            )
-
-    for pair in zip(
-        with_gradient(convolve, x), with_gradient(convolve, tf.cast(x, "float64")), strict=True
-    ):
-        assert_close(*pair)
     assert_rows_are_independent(convolve, x)
 
 

@@ -21,8 +21,10 @@ def _version(text):
 
 def each_file(*patterns):
     def case(path):
-        later = _version(path.parent.name.split("-")[-1]) > _version(keras.__version__)
-        skip = pytest.mark.skipif(later, reason="written by a later Keras")
+        writer, reader = _version(path.parent.name.split("-")[-1]), _version(keras.__version__)
+        # A checkpoint names each layer by its place in a graph that Keras's versions build unalike.
+        readable = writer == reader if path.suffix == ".index" else writer <= reader
+        skip = pytest.mark.skipif(not readable, reason="this Keras can't read that one's file")
         return pytest.param(path, marks=skip, id=f"{path.parent.name}-{path.name}")
 
     paths = sorted(path for pattern in patterns for path in RELEASES.glob(f"*/{pattern}"))

@@ -1,5 +1,7 @@
 """Grouped convolution, window and k-max pooling, softmax, expansion and positions."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -80,6 +82,50 @@ def test_a_maximum_shows_nan_and_minus_infinity(length, xla):
         portable = raw.sequence_window_pool(x).values[:2]
     for found in (raw.sequence_window_pool(x).values[:2], portable, raw.sequence_top_k(x, 2)[0]):
         np.testing.assert_array_equal(found, [[-np.inf, np.nan]] * 2)
+
+
+def pooled_and_gradient(x, *window, **options):
+    with tf.GradientTape() as tape:
+        tape.watch(x.values)
+        y = raw.sequence_window_pool(x, *window, **options).values
+    return y, tape.gradient(y, x.values)
+
+
+@pytest.mark.parametrize("way", [contextlib.nullcontext, without_xla], ids=["packed", "gathered"])
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ([-np.inf] * 3, [2, 1, 0]),
+        ([np.finfo("float32").min, 0, np.finfo("float32").min], [0, 3, 0]),
+        ([1, np.nan, np.inf, np.nan], [0, 3, 0, 1]),
+    ],
+)
+def test_the_first_maximum_gets_the_gradient_and_nan_is_the_largest(row, expected, way):
+    with way():
+        x = tf.ragged.constant([row], "float32")[..., None]
+        assert_close(pooled_and_gradient(x, 3, 1, "same")[1][:, 0], expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("pool_type", "window", "dtype"),
+    [
+        ("max", (3, 1, "same"), "float32"),
+        ("max", (4, 2, "same"), "float64"),
+        ("max", (2, 2, "valid"), "float16"),
+        ("average", (3, 2, "same"), "float32"),
+    ],
+)
+def test_the_two_window_algorithms_agree_on_extreme_values(pool_type, window, dtype):
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    extremes = [-np.inf, np.inf, np.nan] + [limits.min, limits.max] * (pool_type == "max")
+    for choices in [*([x, 0, 1] for x in extremes), [*extremes, 0, -1]]:
+        values = rng.choice(choices, (sum(LENGTHS), 16)).astype(dtype)
+        x = tf.RaggedTensor.from_row_lengths(values, LENGTHS)
+        packed = pooled_and_gradient(x, *window, pool_type=pool_type)
+        with without_xla():
+            gathered = pooled_and_gradient(x, *window, pool_type=pool_type)
+        for pair in zip(packed, gathered, strict=True):
+            np.testing.assert_allclose(*pair, rtol=0 if pool_type == "max" else 1e-6)
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, [2000, *[0, 1, 3] * 50]], ids=["even", "lopsided"])

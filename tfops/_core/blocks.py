@@ -40,16 +40,6 @@ class Gather(NamedTuple):
     axis: int = 0
 
 
-class Place(NamedTuple):
-    """Where a result of shape `[parts, items, ...]` goes, among `total` rows.
-
-    `rows` is `[parts, items]`. It names each row once, and holds `total` for parts to drop.
-    """
-
-    rows: tf.Tensor
-    total: tf.Tensor
-
-
 Items = Sequence[tf.Tensor | Gather]
 
 
@@ -74,12 +64,9 @@ def even_size(count: tf.Tensor, most: int) -> tf.Tensor:
     return 16 * tf.maximum(_ceil(count, 16 * tf.maximum(_ceil(count, most), 1)), 1)
 
 
-def at_once(function: Callable[..., Any], items: Items, place: Place | None) -> list[tf.Tensor]:
+def at_once(function: Callable[..., Any], items: Items) -> list[tf.Tensor]:
     tensors = [x.source.take(x.indices) if isinstance(x, Gather) else x for x in items]
-    results = tf.nest.flatten(function(*tensors))
-    if place is not None:
-        results[0] = _placed(results[0], 2, place)
-    return results
+    return tf.nest.flatten(function(*tensors))
 
 
 def in_blocks(
@@ -88,7 +75,6 @@ def in_blocks(
     size: tf.Tensor,
     joined: int,
     sum_like: tf.Tensor | None,
-    place: Place | None,
 ) -> list[tf.Tensor]:
     """Call `function` on `size` items at a time, with zeros after the last.
 
@@ -114,14 +100,10 @@ def in_blocks(
     _, arrays, sums = tf.while_loop(
         lambda i, *_: i < blocks, step, (0, arrays, sums), parallel_iterations=2
     )
-    results = []
-    for array, shape in zip(arrays, shapes, strict=False):
-        stacked = array.stack()
-        if place is None:
-            results.append(first_rows(tf.reshape(stacked, [blocks * size, *shape[1:]]), count))
-        else:
-            stacked.set_shape([None, shape[0], None, *shape[2:]])
-            results.append(_placed(stacked, 3, _by_block(place, size, blocks)))
+    results = [
+        first_rows(tf.reshape(array.stack(), [blocks * size, *shape[1:]]), count)
+        for array, shape in zip(arrays, shapes, strict=False)
+    ]
     return results + [tf.cast(total, dtype) for total in sums]
 
 
@@ -144,23 +126,6 @@ def _pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.
     padded = tf.pad(x, paddings, constant_values=value)
     padded.set_shape([None if i == axis else n for i, n in enumerate(x.shape)])
     return padded
-
-
-@on_host
-def _by_block(place: Place, size: tf.Tensor, blocks: tf.Tensor) -> Place:
-    """`place` for `[blocks, parts, size]`."""
-    rows = _pad_to(place.rows, blocks * size, 1, place.total)
-    return place._replace(rows=tf.transpose(tf.reshape(rows, [-1, blocks, size]), [1, 0, 2]))
-
-
-def _placed(x: tf.Tensor, flattened: int, place: Place) -> tf.Tensor:
-    return tf.gather(tf.reshape(x, [-1, *x.shape[flattened:]]), _sources(place))
-
-
-@on_host
-def _sources(place: Place) -> tf.Tensor:
-    rows = tf.reshape(place.rows, [-1])
-    return tf.math.unsorted_segment_sum(tf.range(tf.size(rows)), rows, place.total + 1)[:-1]
 
 
 def _ceil(count: tf.Tensor, size: Any) -> tf.Tensor:

@@ -22,7 +22,7 @@ def on_host(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         now = mode.current()
-        if now.inside_xla or not (now.gpu or now.exported):
+        if now.on_cpu or now.inside_xla:
             return function(*args, **kwargs)
         with tf.device("CPU:0"):
             return function(*args, **kwargs)
@@ -42,10 +42,9 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(x, ids, count)
 
 
-def at_least(wanted: tf.Tensor) -> tf.Tensor:
+def places_or_all(wanted: tf.Tensor) -> tf.Tensor:
     """The places where `wanted` is true, or all places in a graph that XLA may compile whole."""
-    now = mode.current()
-    if now.inside_xla or now.exported:
+    if mode.current().fixed_shapes:
         return tf.range(tf.size(wanted))
     # Not `tf.where(wanted)`, which gives wrong values if a caller compiles this graph once saved.
     kept = tf.cast(wanted, tf.int32)

@@ -5,16 +5,16 @@ kernel sees either the shapes of weights, or blocks of a few fixed sizes.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfops._core import blocks, mode
-from tfops._core.blocks import Gather, Items, Place, Source
-from tfops._core.tracing import name_of, traced, traced_once
+from tfops._core.blocks import Gather, Items, Source
+from tfops._core.tracing import name_of, spec_of, traced
 
-__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Place", "Source", "kernel", "plain_on_cpu"]
+__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Source", "kernel", "plain_on_cpu"]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
 # The batch sizes that `Kernel.on_vectors` compiles for as they are.
@@ -31,16 +31,20 @@ class Kernel:
     """
 
     def __init__(self, body: Any, pays_on_cpu: bool = False, plain: Any = None) -> None:
-        self._body, self._plain, self._pays_on_cpu = body, plain or body, pays_on_cpu
-        self._trace = functools.cache(functools.partial(traced, body, jit_compile=True))
-        self._shared = traced_once(self._plain, open_axes=3)
+        self._plain, self._pays_on_cpu = plain or body, pays_on_cpu
+        self._plain_graph = traced(self._plain)
+        self._compiled_graph = traced(body, jit_compile=True)
         KERNELS.append(name_of(body))
 
     def __call__(self, *tensors: tf.Tensor, pays_on_cpu: bool, **options: Any) -> Any:
         """Run on tensors whose shapes don't vary from batch to batch, such as weights."""
-        if not mode.current().compiles(pays_on_cpu):
-            return self._shared(*tensors, **options)
-        return self._compiled(tensors, [0] * len(tensors), options)
+        now = mode.current()
+        if now.compiles(pays_on_cpu):
+            return self._compiled(tensors, [None] * len(tensors), options)
+        if tf.executing_eagerly() or now.inside_xla:
+            return self._plain(*tensors, **options)
+        # One trace serves all the weights of a model.
+        return self._plain_graph((spec_of(x, x.shape.rank) for x in tensors), tensors, options)
 
     def map(
         self,
@@ -48,7 +52,6 @@ class Kernel:
         *shared: tf.Tensor,
         joined: int = 1,
         summed: bool = False,
-        place: Place | None = None,
         block: int | None = None,
         **options: Any,
     ) -> list[tf.Tensor]:
@@ -59,25 +62,24 @@ class Kernel:
             shared: Tensors that every item uses, such as a filter.
             joined: The number of results with an entry for each item.
             summed: Whether a last result is a sum over the items, shaped like `shared[0]`.
-            place: Where the rows of the first result go, if it has several for each item.
-            block: How many items a plain run should take at a time, so that they stay in the cache.
+            block: How many items a plain run on a CPU takes at a time, so that they stay in cache.
         """
         now = mode.current()
-        open_axes = [getattr(item, "axis", 0) + 1 for item in items] + [0] * len(shared)
+        axes = [getattr(item, "axis", 0) for item in items] + [None] * len(shared)
 
         def plain(*parts: tf.Tensor) -> Any:
             return self._plain(*parts, *shared, **options)
 
         def compiled(*parts: tf.Tensor) -> Any:
-            return self._compiled((*parts, *shared), open_axes, options)
+            return self._compiled((*parts, *shared), axes, options)
 
         if now.compiles(self._pays_on_cpu):
             function, size = compiled, blocks.fixed_size(blocks.count_of(items))
-        elif block and not (now.portable or now.inside_xla):
+        elif block and now.on_cpu:
             function, size = plain, blocks.even_size(blocks.count_of(items), block)
         else:
-            return blocks.at_once(plain, items, place)
-        return blocks.in_blocks(function, items, size, joined, shared[0] if summed else None, place)
+            return blocks.at_once(plain, items)
+        return blocks.in_blocks(function, items, size, joined, shared[0] if summed else None)
 
     def on_vectors(self, x: tf.Tensor, **options: Any) -> tf.Tensor:
         """Run `body` on the vectors of the last axis, and give the result the shape of `x`.
@@ -93,12 +95,12 @@ class Kernel:
         vectors = tf.reshape(x, [-1, x.shape[-1]])
 
         def any_shape() -> tf.Tensor:
-            if now.compiles(pays_on_cpu=False):
+            if now.compiles():
                 return restored(*self.map([vectors], **options))
             return restored(self._plain(vectors, **options))
 
         def this_shape() -> tf.Tensor:
-            return restored(self._compiled([vectors], [1], options))
+            return restored(self._compiled([vectors], [0], options))
 
         fixed = not tf.executing_eagerly() and x.shape[1:].is_fully_defined()
         if not (fixed and now.compiles(self._pays_on_cpu)):
@@ -111,13 +113,14 @@ class Kernel:
             tf.reduce_any(tf.equal(tf.shape(x)[0], USUAL_BATCHES)), this_shape, any_shape
         )
 
-    def _compiled(self, tensors: Any, open_axes: list[int], options: dict[str, Any]) -> Any:
-        def spec(x: tf.Tensor, axes: int) -> tf.TensorSpec:
-            """Only the items' axis is unknown, so that one trace serves every size of block."""
-            shape = [None if i == axes - 1 else n for i, n in enumerate(x.shape)]
-            return tf.TensorSpec(shape, x.dtype)
-
-        return self._trace(tuple(map(spec, tensors, open_axes)), tuple(options.items()))(*tensors)
+    def _compiled(self, tensors: Any, axes: Sequence[int | None], options: dict[str, Any]) -> Any:
+        """Only the items' `axes` are left unknown, so that one trace serves every size of block."""
+        specs = (
+            tf.TensorSpec([None if i == axis else n for i, n in enumerate(x.shape)], x.dtype)
+            for x, axis in zip(tensors, axes, strict=True)
+        )
+        with mode.fixed(mode.Mode(False, mode.Target.XLA)):
+            return self._compiled_graph(specs, tensors, options)
 
 
 def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
@@ -127,4 +130,4 @@ def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
 def plain_on_cpu() -> bool:
     """Whether an op may take a form that suits no compiler, GPU or converter."""
     now = mode.current()
-    return not (now.compiles(pays_on_cpu=False) or now.gpu or now.portable or now.inside_xla)
+    return now.on_cpu and not now.compiles()

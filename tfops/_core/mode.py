@@ -1,30 +1,54 @@
-"""How the ops run here and now: compiled or plain, and what the graph being traced is for."""
+"""What decides how an op runs: the XLA setting, and the target that its graph is made for."""
 
 import contextlib
 import contextvars
+import enum
 import functools
 import os
-import types
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 
+class Target(enum.Enum):
+    CPU = "a raw op, or a layer in training, with no GPU visible"
+    GPU = "the same with a GPU"
+    PORTABLE = "a layer outside training, or `without_xla`: a converter may read the graph"
+    EXPORT = "`export_saved_model`: the graph may be converted, or compiled whole, later"
+    XLA = "inside a function that the caller compiles whole"
+
+
 class Mode(NamedTuple):
     xla: bool | str  # True, False or "auto"
-    gpu: bool  # whether one is visible
-    portable: bool  # whether to do without loops and sparse matrices, which converters can't follow
-    exported: bool  # whether the graph may run anywhere later, quantised too
-    transient: bool  # whether the graph is a step of Keras's, which no converter will see
-    inside_xla: bool  # whether the caller compiles the whole graph
+    target: Target
 
-    def compiles(self, pays_on_cpu: bool) -> bool:
-        if self.inside_xla:
-            return False
-        return self.gpu or pays_on_cpu if self.xla == "auto" else bool(self.xla)
+    def compiles(self, pays_on_cpu: bool = False) -> bool:
+        """Whether XLA compiles a kernel by itself."""
+        if self.xla == "auto":
+            return self.target is Target.GPU or (self.on_cpu and pays_on_cpu)
+        return bool(self.xla) and not self.inside_xla
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether an op may use loops and TensorFlow ops that suit a CPU alone."""
+        return self.target is Target.CPU
+
+    @property
+    def portable(self) -> bool:
+        """Whether a converter may read the graph."""
+        return self.target in (Target.PORTABLE, Target.EXPORT)
+
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether XLA may compile the whole graph, so that values should decide no shape."""
+        return self.target in (Target.EXPORT, Target.XLA)
+
+    @property
+    def inside_xla(self) -> bool:
+        return self.target is Target.XLA
 
 
 def _from_environment() -> bool | str:
@@ -35,9 +59,9 @@ def _from_environment() -> bool | str:
 
 
 _xla = _from_environment()
-_OVERRIDES: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar(
-    "tfops_mode", default=types.MappingProxyType({})
-)
+# What a context or a layer has asked for, and what the op in progress runs under.
+_ASKED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_asked", default=None)
+_FIXED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_fixed", default=None)
 _INSIDE_XLA: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
 
 
@@ -66,47 +90,51 @@ def without_xla() -> contextlib.AbstractContextManager[None]:
     """Run and trace the kernels as plain TensorFlow, in one pass, for converters and debugging.
 
     It overrides `set_xla`, in the calling thread only. A `tf.function` keeps the choice it was
-    traced under, so trace a new one inside the context. The algorithms stay the same.
+    traced under, so trace a new one inside the context.
 
     >>> with tfops.without_xla():
     ...     tfops.raw.shuffle_channel([[0.0, 1.0, 2.0, 3.0]], 2).numpy()
     array([[0., 2., 1., 3.]], dtype=float32)
     """
-    return using(xla=False, portable=True)
+    asked = _ASKED.get()
+    return _setting(_ASKED, Mode(False, asked.target if asked else Target.PORTABLE))
 
 
-def for_layer(training: Any, transient: bool) -> contextlib.AbstractContextManager[None]:
-    """Outside training, "auto" is plain: no request waits for XLA, and no export holds it."""
-    if training is True:
-        return using(transient=transient)
-    xla = _OVERRIDES.get().get("xla", _xla)
-    return using(xla=xla is True, **{"transient" if transient else "portable": True})
+def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
+    """A layer can't tell `predict` from `model.export()`, so all its inference is portable."""
+    own = None if training is True else Mode(_xla, Target.PORTABLE)
+    return _setting(_ASKED, _ASKED.get() or own)
 
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
-    return using(xla=xla, portable=True, exported=True)
+    return _setting(_ASKED, Mode(xla, Target.EXPORT))
+
+
+def fixed(mode: Mode) -> contextlib.AbstractContextManager[None]:
+    """Keep to `mode` in an op's inner graphs, and in its backward pass, which is traced later."""
+    return _setting(_FIXED, mode)
 
 
 @contextlib.contextmanager
-def using(**fields: Any) -> Iterator[None]:
-    """Fix some fields of the `Mode`, in this thread."""
-    token = _OVERRIDES.set({**_OVERRIDES.get(), **fields})
+def _setting(variable: contextvars.ContextVar[Mode | None], mode: Mode | None) -> Iterator[None]:
+    token = variable.set(mode)
     try:
         yield
     finally:
-        _OVERRIDES.reset(token)
+        variable.reset(token)
 
 
 def current() -> Mode:
-    fields = _OVERRIDES.get()
-    if len(fields) < len(Mode._fields):
-        gpu = bool(tf.config.get_visible_devices("GPU"))
-        # A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA.
-        has_xla = tf.test.is_built_with_xla() and (not gpu or tf.test.is_built_with_gpu_support())
-        xla = False if _xla == "auto" and not has_xla else _xla
-        found = {"xla": xla, "gpu": gpu, "portable": False, "exported": False, "transient": False}
-        fields = {**found, "inside_xla": _inside_xla(), **fields}
-    return Mode(**fields)
+    if mode := _FIXED.get():
+        return mode
+    if _inside_xla():
+        return Mode(False, Target.XLA)
+    if mode := _ASKED.get():
+        return mode
+    gpu = bool(tf.config.get_visible_devices("GPU"))
+    # A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA.
+    has_xla = tf.test.is_built_with_xla() and (not gpu or tf.test.is_built_with_gpu_support())
+    return Mode(_xla if has_xla else _xla is True, Target.GPU if gpu else Target.CPU)
 
 
 def _inside_xla() -> bool:

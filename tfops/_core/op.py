@@ -35,12 +35,12 @@ class Op:
     backward: Callable[..., Any]
 
     def __call__(self, *inputs: tf.Tensor, layout: tuple[Any, ...] = (), **options: Any) -> Any:
-        now = mode.current()._asdict()
+        now = mode.current()
         results: list[Any] = []
 
         @tf.custom_gradient
         def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-            with mode.using(**now):
+            with mode.fixed(now):
                 result = self.forward(*map(_off_tape, inputs), *layout, **options)
             outputs, saved = result if isinstance(result, Saving) else (result, ())
             results.extend(tf.nest.flatten(outputs))
@@ -49,7 +49,7 @@ class Op:
 
             def gradient(*upstream: Any) -> list[tf.Tensor]:
                 inputs, layout, saved = recall()
-                with mode.using(**now):
+                with mode.fixed(now):
                     given = map(_differentiable, (*map(_dense, upstream, shapes), *inputs))
                     arguments = (*given, *layout, *saved)
                     gradients = tf.nest.flatten(self.backward(*arguments, **options))
@@ -60,6 +60,26 @@ class Op:
         outputs = differentiable(*inputs)
         results[:] = [None] * len(results)  # TensorFlow 2.18 keeps this list with the gradient
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def in_forward_mode(tensors: Any) -> bool:
+    """Whether a `ForwardAccumulator` follows any of the eager `tensors`.
+
+    TensorFlow has no public way to ask, but an accumulator calls a custom gradient at once.
+    """
+    asked: list[bool] = []
+    if floats := [x for x in tensors if x.dtype.is_floating]:
+        _probe(*floats, asked=asked)
+    return bool(asked)
+
+
+@tf.custom_gradient
+def _probe(*tensors: tf.Tensor, asked: list[bool]) -> tuple[tf.Tensor, Callable[..., Any]]:
+    def gradient(_: tf.Tensor) -> list[None]:
+        asked.append(True)
+        return [None] * len(tensors)
+
+    return tensors[0], gradient
 
 
 def _remember(values: Any) -> Callable[[], Any]:

@@ -1,8 +1,6 @@
-"""How much rounding the values will meet."""
+"""Working on half precision in float32."""
 
 import tensorflow as tf
-
-from tfops._core import mode
 
 
 def accumulator(dtype: tf.DType) -> tf.DType:
@@ -12,9 +10,3 @@ def accumulator(dtype: tf.DType) -> tf.DType:
 
 def widened(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, accumulator(x.dtype))
-
-
-def exact_float32() -> bool:
-    """Whether float32 products are sure to keep all their bits. A GPU's TensorFloat-32 doesn't."""
-    now = mode.current()
-    return not (now.gpu or now.exported)

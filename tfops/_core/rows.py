@@ -1,13 +1,14 @@
 """Describing ragged rows slot by slot."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.mode import warn_if_compiled
-from tfops._core.tracing import shared
+from tfops._core.tracing import one_call
 
 
 class Slots(NamedTuple):
@@ -27,15 +28,27 @@ def innermost_splits(x: tf.RaggedTensor) -> tf.Tensor:
     return x.nested_row_splits[-1]
 
 
+def over_rows(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn `body(values, splits, *weights, **options)` into a function of a ragged batch `x`.
+
+    The body gets the flat values and the checked splits of the innermost rows.
+    """
+
+    @one_call(1, 1, 0, 0)
+    def checked(x: tf.Tensor, splits: tf.Tensor, *weights: tf.Tensor, **options: Any) -> Any:
+        return body(x, checked_splits("x", x, splits), *weights, **options)
+
+    return lambda x, *rest, **options: checked(x.flat_values, innermost_splits(x), *rest, **options)
+
+
 def checked_splits(name: str, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     """`splits` as int32, once they are known to divide the flat `values` into rows."""
     warn_if_compiled()
-    return _checked(splits, tf.shape(values)[0], name=name)
+    return _checked(name, splits, tf.shape(values)[0])
 
 
-@shared
 @on_host
-def _checked(splits: tf.Tensor, total: tf.Tensor, *, name: str) -> tf.Tensor:
+def _checked(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     return tf.cast(checks.row_splits(name, splits, total), tf.int32)
 
 
@@ -59,7 +72,6 @@ def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(scatter_sum(tf.ones_like(ends), ends, size + 1))[:-1]
 
 
-@shared
 @on_host
 def slots_of(splits: tf.Tensor, size: tf.Tensor) -> Slots:
     row = row_of(splits, size)

@@ -43,8 +43,7 @@ class Segments(NamedTuple):
         return splits_of(scatter_sum(tf.ones_like(self.ids), self.ids, self.count + 1))
 
     def _at_once(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
-        now = mode.current()
-        if now.portable or now.gpu or now.inside_xla:
+        if not mode.current().on_cpu:
             terms = (x if w is None else w[:, None] * x for w in weights)
             return [scatter_sum(y, self.ids, self.count + 1)[:-1] for y in terms]
         # On a CPU it is faster to sort the items first, but XLA has no sum of sorted segments.

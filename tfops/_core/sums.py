@@ -6,18 +6,16 @@ few hundred: the terms are added in chunks, then the chunks in chunks, then what
 
 import tensorflow as tf
 
-from tfops._core import mode
 from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.precision import widened
 from tfops._core.rows import row_of
-from tfops._core.tracing import one_call, shared
+from tfops._core.tracing import one_call
 
 CHUNK = 256
 ROUNDS = 2
 
 
 @one_call(1)
-@shared
 def total(x: tf.Tensor) -> tf.Tensor:
     """The sum over the first axis, in float32 for half precision."""
     x, (count, *shape), rests = widened(x), sizes(x), []
@@ -64,11 +62,3 @@ def few_sums(x: tf.Tensor, ids: tf.Tensor, count: int, chunk: int) -> tf.Tensor:
     cells = on_host(lambda: tf.range(tf.shape(x)[0])[:, None] // chunk * count + ids)()
     sums = tf.math.unsorted_segment_sum(x, cells, chunks * count)
     return total(tf.reshape(sums, [chunks, count, *sizes(x)[2:]]))
-
-
-def norms(x: tf.Tensor) -> tf.Tensor:
-    """The Euclidean norm of each row. Converters and older XLA lack the op that takes one pass."""
-    now = mode.current()
-    if now.portable or now.inside_xla:
-        return tf.sqrt(tf.reduce_sum(x * x, 1))
-    return tf.math.reduce_euclidean_norm(x, 1)

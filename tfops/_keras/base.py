@@ -10,7 +10,7 @@ from tfops._core import mode
 from tfops._core.precision import accumulator
 from tfops._keras.lost_masks import warn_if_mask_was_lost
 from tfops._keras.quirks.activity import OwnActivityLoss
-from tfops._keras.quirks.callers import cloning_ragged_model, in_keras_step
+from tfops._keras.quirks.callers import cloning_ragged_model
 from tfops._keras.quirks.compiling import keep_uncompiled
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._keras.steps import Steps
@@ -29,7 +29,7 @@ def check_backend(owner: object) -> None:
 
 def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
     """The mode in which a layer calls its raw op."""
-    return mode.for_layer(training, transient=in_keras_step())
+    return mode.for_layer(training)
 
 
 class PenalisingLayer(OwnActivityLoss):

@@ -6,7 +6,7 @@ from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.op import Op
 from tfops._core.precision import widened
-from tfops._core.rows import checked_splits, innermost_splits, row_of, slots_of
+from tfops._core.rows import checked_splits, innermost_splits, over_rows, row_of, slots_of
 from tfops._core.sums import row_sums
 from tfops._core.tracing import one_call
 
@@ -35,10 +35,6 @@ def _one_for_each_row(count: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     return checks.require(splits, tf.equal(count, rows), message, count, rows)
 
 
-def positions(x: tf.RaggedTensor) -> tf.RaggedTensor:
-    return x.with_flat_values(_positions(x.flat_values, innermost_splits(x)))
-
-
-@one_call(1, 1)
-def _positions(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    return slots_of(checked_splits("x", x, splits), tf.shape(x)[0]).step
+@over_rows
+def positions(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    return slots_of(splits, tf.shape(x)[0]).step

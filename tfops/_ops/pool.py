@@ -8,34 +8,21 @@ from tfops._core.indexing import on_host
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
-from tfops._core.rows import (
-    as_matrix,
-    checked_splits,
-    innermost_splits,
-    lengths_of,
-    row_of,
-    slots_of,
-    with_innermost,
-)
+from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, slots_of
 from tfops._core.sums import row_sums
-from tfops._core.tracing import one_call, shared
 
 POOL_TYPES = ("sum", "average", "mean", "sqrt", "max", "first", "last")
 
 
-def pool(x: tf.RaggedTensor, pool_type: str, pad_value: float) -> tf.Tensor | tf.RaggedTensor:
-    # As text, since a NaN would never equal the one that an earlier call was traced for.
-    options = {"pool_type": pool_type, "pad_value": repr(pad_value)}
-    return with_innermost(x, pool_rows(x.flat_values, innermost_splits(x), **options), None)
-
-
-@one_call(1, 1)
 def pool_rows(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: str) -> tf.Tensor:
-    layout = (checked_splits("x", x, splits),)
+    """`pad_value` is text, since a NaN would never equal the one that a graph was traced for."""
     pool_type = "average" if pool_type == "mean" else pool_type
     options = {"pool_type": pool_type, "pad_value": float(pad_value)}
-    pooled = Op(_forward, _backward)(as_matrix(x), layout=layout, **options)
+    pooled = Op(_forward, _backward)(as_matrix(x), layout=(splits,), **options)
     return tf.reshape(pooled, [tf.size(splits) - 1, *x.shape[1:]])
+
+
+pool = over_rows(pool_rows)
 
 
 @on_host
@@ -49,7 +36,6 @@ def _own_or_last(splits: tf.Tensor) -> tf.Tensor:
     return tf.where(lengths_of(splits) > 0, tf.range(rows), rows)
 
 
-@shared
 def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: float) -> Saving:
     pooled, saved = _reduce(x, splits, pool_type)
     # Not a `where`: ONNX makes that a product, which keeps the NaN of an empty row's maximum.
@@ -75,7 +61,6 @@ def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     return Saving(tf.cast(peaks, x.dtype), [hits, ties])
 
 
-@shared
 def _backward(
     g: tf.Tensor,
     x: tf.Tensor,

@@ -5,29 +5,22 @@ import tensorflow as tf
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
-from tfops._core.rows import as_matrix, checked_splits, innermost_splits, row_of, with_features
+from tfops._core.rows import as_matrix, over_rows, row_of, with_features
 from tfops._core.sums import row_sums
-from tfops._core.tracing import one_call, shared
 
 
-def softmax(x: tf.RaggedTensor) -> tf.RaggedTensor:
-    return x.with_flat_values(_softmax(x.flat_values, innermost_splits(x)))
-
-
-@one_call(1, 1)
-def _softmax(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    y = Op(_forward, _backward)(widened(as_matrix(x)), layout=(checked_splits("x", x, splits),))
+@over_rows
+def softmax(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    y = Op(_forward, _backward)(widened(as_matrix(x)), layout=(splits,))
     return with_features(tf.cast(y, x.dtype), x)
 
 
-@shared
 def _forward(x: tf.Tensor, splits: tf.Tensor) -> Saving:
     row = row_of(splits, tf.shape(x)[0])
     peaks = tf.math.unsorted_segment_max(tf.stop_gradient(x), row, tf.size(splits) - 1)
     return Saving(_shares(x, splits, row, peaks), [row, peaks])
 
 
-@shared
 def _backward(
     g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor
 ) -> tf.Tensor:
@@ -35,7 +28,6 @@ def _backward(
     return y * (g - tf.gather(row_sums(g * y, splits), row))
 
 
-@shared
 def _shares(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
     [powers] = _powers.map([x, Gather(Source.of(peaks), row)])
     return powers / tf.gather(row_sums(powers, splits), row)

@@ -7,30 +7,16 @@ import tensorflow as tf
 from tfops._core.indexing import on_host, sizes
 from tfops._core.op import Op
 from tfops._core.precision import widened
-from tfops._core.rows import (
-    as_matrix,
-    checked_splits,
-    innermost_splits,
-    lengths_of,
-    row_of,
-    with_features,
-    with_innermost,
-)
-from tfops._core.tracing import one_call
+from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, with_features
 
 MAX_K = 2**16
 MOST_PADDING = 16  # times the input and the output. With more, sorting is the faster.
 
 
-def top_k(x: tf.RaggedTensor, k: int, pad_value: float) -> tf.Tensor | tf.RaggedTensor:
-    values = _top_k(x.flat_values, innermost_splits(x), k=k, pad_value=repr(pad_value))
-    return with_innermost(x, values, None)
-
-
-@one_call(1, 1)
-def _top_k(x: tf.Tensor, splits: tf.Tensor, *, k: int, pad_value: str) -> tf.Tensor:
+@over_rows
+def top_k(x: tf.Tensor, splits: tf.Tensor, *, k: int, pad_value: str) -> tf.Tensor:
     values = as_matrix(x)
-    cells = _cells(tf.stop_gradient(values), checked_splits("x", x, splits), k)
+    cells = _cells(tf.stop_gradient(values), splits, k)
     picked = Op(_pick, _put_back)(values, layout=(cells,), pad_value=float(pad_value))
     return with_features(picked, x)
 

@@ -1,13 +1,14 @@
 """Where the windows of a convolution or a pool fall."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host
-from tfops._core.rows import lengths_of, slots_of, splits_of, spread
+from tfops._core.rows import lengths_of, over_rows, slots_of, splits_of, spread, with_innermost
 
 PADDINGS = ("same", "valid", "causal")
 MAX_SIZE = 4096
@@ -100,11 +101,25 @@ class Reads(NamedTuple):
         return tf.where((steps >= 0) & (steps < self.length), self.begin + steps, total)
 
 
+def over_windows(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTensor]:
+    """`over_rows` for a `body` that takes a `window`, and gives one output for each window."""
+
+    @over_rows
+    def slide(x: tf.Tensor, splits: tf.Tensor, *weights: Any, **options: Any) -> Any:
+        return body(x, splits, *weights, **options), _output_splits(splits, options["window"])
+
+    def run(x: tf.RaggedTensor, *weights: tf.Tensor, **options: Any) -> tf.RaggedTensor:
+        values, splits = slide(x, *weights, **options)
+        if options["window"].keeps_lengths:
+            return x.with_flat_values(values)
+        return with_innermost(x, values, splits)
+
+    return run
+
+
 @on_host
-def output_splits(splits: tf.Tensor, window: Window) -> tf.Tensor:
-    if window.keeps_lengths:
-        return splits
-    return splits_of(window.output_length(lengths_of(splits)))
+def _output_splits(splits: tf.Tensor, window: Window) -> tf.Tensor:
+    return splits if window.keeps_lengths else splits_of(window.output_length(lengths_of(splits)))
 
 
 def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:

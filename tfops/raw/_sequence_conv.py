@@ -86,4 +86,5 @@ def sequence_conv(
             )
     if x.flat_values.shape.rank != 2:
         raise ValueError(f"`x` must have one axis of features. Received: shape {x.shape}")
-    return convolve(x, filter, padding_data, window)
+    weights = [filter] if padding_data is None else [filter, padding_data]
+    return convolve(x, *weights, window=window)

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.rows import with_innermost
 from tfops._core.tracing import no_autograph
 from tfops._ops.pool import POOL_TYPES, pool
 
@@ -28,4 +29,5 @@ def sequence_pool(
     """
     x = checks.ragged_batch("x", x)
     checks.choice("pool_type", pool_type, POOL_TYPES)
-    return pool(x, pool_type, checks.number("pad_value", pad_value))
+    pooled = pool(x, pool_type=pool_type, pad_value=repr(checks.number("pad_value", pad_value)))
+    return with_innermost(x, pooled, None)

@@ -20,4 +20,4 @@ def sequence_positions(x: tf.RaggedTensor) -> tf.RaggedTensor:
     >>> tfops.raw.sequence_positions(tf.ragged.constant([["a", "b"], [], ["c"]])).to_list()
     [[0, 1], [], [0]]
     """
-    return positions(checks.ragged("x", x))
+    return checks.ragged("x", x).with_flat_values(positions(x))

@@ -20,6 +20,6 @@ def sequence_softmax(x: tf.RaggedTensor) -> tf.RaggedTensor:
     >>> tfops.raw.sequence_softmax(tf.ragged.constant([[3.0, 3.0], [], [7.0]])).to_list()
     [[0.5, 0.5], [], [1.0]]
     """
-    if checks.ragged("x", x).flat_values.shape.rank == 1:
-        return softmax(checks.floats("x", x))
-    return softmax(checks.ragged_batch("x", x))
+    single = checks.ragged("x", x).flat_values.shape.rank == 1
+    x = checks.floats("x", x) if single else checks.ragged_batch("x", x)
+    return x.with_flat_values(softmax(x))

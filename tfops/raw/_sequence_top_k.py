@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.rows import with_innermost
 from tfops._core.tracing import no_autograph
 from tfops._ops.top_k import MAX_K, top_k
 
@@ -29,4 +30,5 @@ def sequence_top_k(
     [[[2.0], [3.0]], [[5.0], [0.0]]]
     """
     x = checks.ragged_batch("x", x)
-    return top_k(x, checks.integer("k", k, 1, MAX_K), checks.number("pad_value", pad_value))
+    k, pad_value = checks.integer("k", k, 1, MAX_K), checks.number("pad_value", pad_value)
+    return with_innermost(x, top_k(x, k=k, pad_value=repr(pad_value)), None)

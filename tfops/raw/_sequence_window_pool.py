@@ -24,7 +24,8 @@ def sequence_window_pool(
         strides: The distance between windows, which is `pool_size` by default.
         padding: `"valid"` drops the windows that overrun a row. `"same"` keeps `ceil(steps /
             strides)` windows, centred, and pools the steps of each that lie inside the row.
-        pool_type: `"max"`, or `"average"` or `"mean"`. The first of equal maxima gets the gradient.
+        pool_type: `"max"`, or `"average"` or `"mean"`. The first of equal maxima gets the gradient,
+            and a NaN counts as the largest value.
 
     Returns:
         `[rows, (windows), features...]`.
@@ -35,4 +36,5 @@ def sequence_window_pool(
     """
     x = checks.ragged_batch("x", x)
     window = check_pool_window(pool_size, strides, padding)
-    return pool_windows(x, window, checks.choice("pool_type", pool_type, POOL_TYPES))
+    checks.choice("pool_type", pool_type, POOL_TYPES)
+    return pool_windows(x, window=window, pool_type=pool_type)

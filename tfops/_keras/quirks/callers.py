@@ -1,4 +1,7 @@
-"""What Keras's own functions know and don't pass on, read from the call that is in progress."""
+"""What Keras's own functions know and don't pass on, read from the call that is in progress.
+
+These feed warnings and errors alone. They never choose what runs.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -38,9 +41,3 @@ def cloning_ragged_model() -> bool:
     """`clone_model` gives the copy dense inputs, and leaves no other sign of that."""
     inputs = getattr(_arguments_of("clone_model").get("model"), "inputs", None)
     return any(getattr(x, "ragged", False) for x in keras.tree.flatten(inputs))
-
-
-def in_keras_step() -> bool:
-    """Whether Keras is running or tracing a step of its own, which nobody will export."""
-    loops = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
-    return bool(_arguments_of(*loops))

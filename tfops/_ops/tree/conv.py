@@ -15,11 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, sizes
 from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
 from tfops._core.sums import outer_total
-from tfops._ops.mixing import mix
 from tfops._ops.tree.forest import Forest
 from tfops._ops.tree.inner import Inner, inner_nodes, products
 from tfops._ops.tree.links import over_forest
@@ -47,7 +46,7 @@ def convolve(
     to_nodes = functools.partial(Op(_to_nodes, _to_inner), layout=(inner,))
     # Either way, the inner nodes take two products, and all nodes one.
     if depth == 2:
-        sums, filters = sum_levels(weights=None), mix(weights.T, filters)
+        sums, filters = sum_levels(weights=None), _mix(weights.T, filters)
         top = widened(_PRODUCT(x, filter[:, 2]))
     else:
         *sums, below = sum_levels(weights=weights)
@@ -64,6 +63,13 @@ def _weights(depth: int, coefficients: str) -> np.ndarray:
     return np.transpose(rows, [0, 2, 1]).reshape(3, -1)
 
 
+def _mix(weights: np.ndarray, x: tf.Tensor) -> tf.Tensor:
+    """Multiply the first of the three axes of `x` by the small matrix `weights`."""
+    count, *others = sizes(x)
+    mixed = tf.cast(weights, x.dtype) @ tf.reshape(x, [count, -1])
+    return tf.reshape(mixed, [len(weights), *others])
+
+
 def _sum_levels(x: tf.Tensor, inner: Inner, *, weights: np.ndarray | None) -> list[tf.Tensor]:
     """The two sums of the children, or with `weights`, the left, right and top of all levels."""
     sums = inner.children.sums(x, None, inner.p)
@@ -71,7 +77,7 @@ def _sum_levels(x: tf.Tensor, inner: Inner, *, weights: np.ndarray | None) -> li
         return sums
     while len(sums) < weights.shape[1]:
         sums += inner.inner_children.sums(sums[-2], None)
-    return tf.unstack(mix(weights, tf.stack(sums)))
+    return tf.unstack(_mix(weights, tf.stack(sums)))
 
 
 def _spread_levels(*arguments: Any, weights: np.ndarray | None) -> tf.Tensor:
@@ -80,7 +86,7 @@ def _spread_levels(*arguments: Any, weights: np.ndarray | None) -> tf.Tensor:
     zeros = tf.zeros([1, x.shape[1]], x.dtype)  # what a root receives
     joined = tf.concat([part for g in gradients for part in (g, zeros)], 0)
     joined = tf.reshape(joined, [len(gradients), tf.size(inner.nodes) + 1, x.shape[1]])
-    levels = tf.unstack(joined if weights is None else mix(weights.T, joined))
+    levels = tf.unstack(joined if weights is None else _mix(weights.T, joined))
     above = on_host(tf.concat)([inner.inner_children.ids, [inner.children.count]], 0)
     for i in reversed(range(len(levels) - 2)):
         levels[i] += tf.gather(levels[i + 2], above)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import at_least, on_host
+from tfops._core.indexing import on_host, places_or_all
 from tfops._core.kernel import kernel
 from tfops._core.op import Op
 from tfops._core.segments import Segments
@@ -27,7 +27,7 @@ class Inner(NamedTuple):
 
 @on_host
 def inner_nodes(forest: Forest, dtype: tf.DType) -> Inner:
-    nodes, above = at_least(forest.children[:-1] > 0), forest.parent[:-1]
+    nodes, above = places_or_all(forest.children[:-1] > 0), forest.parent[:-1]
     count = tf.size(nodes)
     number = count + tf.math.unsorted_segment_sum(
         tf.range(-count, 0), nodes, tf.size(forest.parent)
@@ -39,7 +39,7 @@ def inner_nodes(forest: Forest, dtype: tf.DType) -> Inner:
     p = tf.where(gaps > 0, rank / tf.maximum(gaps, 1), tf.constant(0.5, dtype))
     order = forest.order[:-1]  # the spare slot has no parent, so it sorts last
     numbers = tf.gather(number, order)
-    inner_order = tf.gather(numbers, at_least(numbers < count))
+    inner_order = tf.gather(numbers, places_or_all(numbers < count))
     widest = most_children(forest)
     return Inner(
         nodes,

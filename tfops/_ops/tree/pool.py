@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import at_least, on_host, scatter_sum
+from tfops._core.indexing import on_host, places_or_all, scatter_sum
 from tfops._core.kernel import Source
 from tfops._core.op import Op
 from tfops._core.rows import Slots, checked_splits, slots_of, splits_of
@@ -38,7 +38,8 @@ def pool(
     top_fraction: float,
     pad_value: str,
 ) -> tf.Tensor:
-    slots = slots_of(checked_splits("nodes", x, splits), tf.shape(x)[0])
+    splits = checked_splits("nodes", x, splits)
+    slots = slots_of(splits, tf.shape(x)[0])
     rows, row = tf.size(splits) - 1, slots.row
     if pool_type == "root":
         pooled = _by_part(x, row, rows, [(_is_root(forest), 0)], 1, "average", pad_value)
@@ -106,10 +107,10 @@ def _by_part(
 def _grouped(
     row: tf.Tensor, rows: tf.Tensor, members: list[Members], parts: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The nodes by part, and the splits. A last part of zeros takes what `at_least` adds."""
+    """The nodes by part, and the splits. Any listed node that isn't wanted goes to a last part."""
     nodes, ids, total = [], [], tf.size(row)
     for wanted, part in members:
-        listed = at_least(wanted)
+        listed = places_or_all(wanted)
         nodes.append(tf.gather(tf.where(wanted, tf.range(total), total), listed))
         ids.append(tf.gather(tf.where(wanted, row * parts + part, rows * parts), listed))
     joined = tf.concat(ids, 0)

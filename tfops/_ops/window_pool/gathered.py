@@ -50,14 +50,16 @@ MAX, AVERAGE = Op(_max, _max_backward), Op(_average, _average_backward)
 
 @kernel()
 def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
-    """The maxima, and the first place in the window that isn't below its maximum."""
+    """The maxima, and the first place in each window that holds its maximum."""
     size, peaks = windows.shape[0], tf.reduce_max(windows, 0)
+    numbers = tf.equal(windows, windows)
     # XLA's maximum skips NaN on a CPU. This logarithm is NaN where a window holds one, or else 0.
-    peaks += tf.math.log(2 * tf.reduce_min(tf.cast(tf.equal(windows, windows), peaks.dtype), 0) - 1)
+    peaks += tf.math.log(2 * tf.reduce_min(tf.cast(numbers, peaks.dtype), 0) - 1)
     # Not a sum with the places: TensorFlow 2.22's XLA on a CPU keeps the first float range that it
     # has reduced over, and reads past its end for a longer one.
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
-    candidates = tf.where(windows < peaks, tf.constant(size, windows.dtype), places)
+    beaten = numbers & tf.not_equal(windows, peaks)
+    candidates = tf.where(beaten, tf.constant(size, windows.dtype), places)
     return [peaks, tf.stop_gradient(tf.reduce_min(candidates, 0))]
 
 

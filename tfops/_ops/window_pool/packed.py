@@ -14,10 +14,10 @@ import tensorflow as tf
 from tfops._core.kernel import plain_on_cpu
 from tfops._core.op import Op, Saving
 from tfops._core.rows import lengths_of, row_of, splits_of
-from tfops._core.tracing import shared
 from tfops._ops.window import Window
 
 MAX_SIZE = 8  # a gap is about as long as a window
+GAP, MINUS_INFINITY, LOWEST, OTHER, NAN = range(5)  # the classes of values, in rising order
 
 
 def suits(window: Window) -> bool:
@@ -32,7 +32,6 @@ class _Layout(NamedTuple):
     output_of_slot: tf.Tensor  # the number of outputs, in a slot that isn't one
 
 
-@shared
 def _layout(splits: tf.Tensor, *, window: Window) -> _Layout:
     lengths = lengths_of(splits)
     outputs = window.output_length(lengths)
@@ -73,37 +72,45 @@ def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     layout = _layout(splits, window=window)
     cells = _column(x, layout.step_of_cell, -math.inf)
     slots = tf.raw_ops.MaxPool(input=cells, **_options(window))
-    probe = tf.reduce_sum(tf.stop_gradient(x))
-    peaks = tf.cond(
-        tf.math.is_finite(probe), lambda: slots, lambda: _not_finite(cells, slots, window=window)
-    )
-    return Saving(_picked(peaks, layout.slot_of_output, x), [cells, slots, layout])
+    ordinary = tf.math.is_finite(tf.nn.l2_loss(tf.stop_gradient(x)))
+
+    def with_extremes() -> tf.Tensor:
+        _, best = _classes(tf.stop_gradient(x), layout, window)
+        nan, lowest = (tf.constant(value, x.dtype) for value in (math.nan, -math.inf))
+        return tf.where(best == NAN, nan, tf.where(best == MINUS_INFINITY, lowest, slots))
+
+    peaks = tf.cond(ordinary, lambda: slots, with_extremes)
+    return Saving(_picked(peaks, layout.slot_of_output, x), [cells, slots, layout, ordinary])
 
 
-@shared
-def _not_finite(cells: tf.Tensor, slots: tf.Tensor, *, window: Window) -> tf.Tensor:
-    """The op may skip NaN, and never goes below the lowest finite number."""
-    kinds = tf.where(tf.math.is_nan(cells), 2.0, tf.cast(cells > -math.inf, tf.float32))
-    kinds = tf.raw_ops.MaxPool(input=kinds, **_options(window))
-    nan, lowest = (tf.constant(value, slots.dtype) for value in (math.nan, -math.inf))
-    return tf.where(kinds == 2, nan, tf.where(kinds == 0, lowest, slots))
+def _classes(x: tf.Tensor, layout: _Layout, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
+    """The class of each cell, and the highest in each window.
+
+    TensorFlow's op may skip NaN, and can't tell a gap from -inf or from the lowest finite number.
+    So where a window's maximum is one of those, it pools these classes in place of the values.
+    """
+    above = [x > -math.inf, x > x.dtype.min]
+    classes = tf.where(x == x, MINUS_INFINITY + sum(tf.cast(y, tf.int32) for y in above), NAN)
+    cells = _column(tf.cast(classes, x.dtype), layout.step_of_cell, GAP)
+    return cells, tf.raw_ops.MaxPool(input=cells, **_options(window))
 
 
-def _max_backward(
-    g: tf.Tensor,
-    x: tf.Tensor,
-    splits: tf.Tensor,
-    cells: tf.Tensor,
-    slots: tf.Tensor,
-    layout: _Layout,
-    *,
-    window: Window,
-) -> tf.Tensor:
+def _max_backward(g: tf.Tensor, x: tf.Tensor, _: tf.Tensor, *saved: Any, window: Window) -> Any:
+    cells, slots, layout, ordinary = saved
     g = _column(g, layout.output_of_slot, 0)
-    d_cells = tf.raw_ops.MaxPoolGrad(
-        orig_input=cells, orig_output=slots, grad=g, **_options(window)
-    )
-    return _picked(d_cells, layout.cell_of_step, x)
+
+    def to_winners(cells: tf.Tensor, slots: tf.Tensor, g: tf.Tensor) -> tf.Tensor:
+        options = _options(window)
+        d_cells = tf.raw_ops.MaxPoolGrad(orig_input=cells, orig_output=slots, grad=g, **options)
+        return _picked(d_cells, layout.cell_of_step, x)
+
+    def with_extremes() -> tf.Tensor:
+        classes, best = _classes(tf.stop_gradient(x), layout, window)
+        zero = tf.zeros([], g.dtype)
+        by_value = to_winners(cells, slots, tf.where(best == OTHER, g, zero))
+        return by_value + to_winners(classes, best, tf.where(best == OTHER, zero, g))
+
+    return tf.cond(ordinary, lambda: to_winners(cells, slots, g), with_extremes)
 
 
 def _average(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
