@@ -1,6 +1,7 @@
 """Spectral norm, channel shuffle, and ragged and tree convolutions for TensorFlow and Keras 3."""
 
 from tfops import layers, raw, trees
+from tfops._check_rows import check_rows
 from tfops._core.mode import set_xla, without_xla
 from tfops._export import export_saved_model
 from tfops._losses import PerStepLoss, PerStepMetric
@@ -10,6 +11,7 @@ __all__ = [
     "PerStepLoss",
     "PerStepMetric",
     "add_spectral_norm",
+    "check_rows",
     "export_saved_model",
     "layers",
     "measure_spectral_norms",

@@ -9,8 +9,9 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests.helpers import assert_close, normal
-from tfops._keras.quirks import building, callers, cells, compiling, copying, lora, masks
+from tfops._keras.quirks import building, callers, cells, copying, lora, masks, patches
 from tfops._keras.quirks.activity import OwnActivityLoss
+from tfops._keras.quirks.enclosing import Enclosing
 from tfops._keras.quirks.signatures import take_signatures
 from tfops._keras.quirks.sublayers import own_weights, sublayers
 from tfops._keras.quirks.substitution import Substitution
@@ -21,11 +22,10 @@ IDS = np.array([[1, 2, 0]])
 def test_a_hidden_activity_regularizer_is_not_applied_and_a_visible_one_is():
     class Hiding(OwnActivityLoss):
         def call(self, x):
-            self._take_regularizer()
             return x
 
     hiding, showing = Hiding(activity_regularizer="l2"), L.Identity(activity_regularizer="l2")
-    hiding(normal(1, 2)), showing(normal(1, 2))
+    hiding._call_without_activity_loss(normal(1, 2)), showing(normal(1, 2))
     assert (len(hiding.losses), len(showing.losses)) == (0, 1)
     assert isinstance(hiding.activity_regularizer, keras.regularizers.L2)
 
@@ -61,7 +61,7 @@ def test_shapes_masks_and_training_are_routed_by_signature(forged):
     assert seen.keys() & routed == (routed if forged else set())
 
 
-def test_a_substitution_passes_on_assignments_losses_and_the_enclosing_scope():
+def test_a_substitution_keeps_losses_and_passes_on_assignments_and_the_enclosing_scope():
     a, b, count = (keras.Variable(0.0) for _ in range(3))
     layer = L.ActivityRegularization(l1=1.0)
     with Substitution([(a, tf.constant(2.0))]) as scope:
@@ -74,7 +74,7 @@ def test_a_substitution_passes_on_assignments_losses_and_the_enclosing_scope():
         count.assign(a + b)
         layer(np.ones((1, 2)))
     assert (float(count), float(outer.get_current_value(count))) == (3, 7)
-    assert (len(outer.losses), len(scope.losses)) == (1, 0)
+    assert (len(outer.losses), len(scope.losses)) == (0, 1)
 
 
 def test_a_users_sublayers_come_in_the_order_of_assignment():
@@ -148,11 +148,40 @@ def test_attention_takes_a_value_mask_with_an_axis_for_the_queries():
 @pytest.mark.slow
 def test_recurrent_layers_in_a_model_can_pass_a_mask_on():
     model = keras.Sequential([L.SimpleRNN(2, return_sequences=True), L.GlobalAveragePooling1D()])
-    masks.pass_masks_on(model)
     embed, supported = L.Embedding(3, 2, mask_zero=True), model.supports_masking
-    with masks.without_mask_warning(model):
+    with patches.passing_masks(model):
         assert_close(model(embed(IDS)), model(embed(IDS[:, :2])))
     assert model.supports_masking == supported
+
+
+def test_overlapping_patches_end_with_the_last():
+    layer = L.SimpleRNN(2)
+    layer.supports_masking = False
+    first, second = patches.passing_masks(layer), patches.passing_masks(layer)
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert layer.supports_masking
+    second.__exit__(None, None, None)
+    assert not layer.supports_masking
+
+
+def test_an_enclosed_layer_keeps_its_state_in_sight():
+    class Counting(L.Dropout):
+        def build(self, shape):
+            self.weight, self.count = self.add_weight(shape=()), keras.metrics.Sum()
+
+    class Around(Enclosing):
+        def __init__(self, layer):
+            super().__init__()
+            self._enclose(layer)
+
+    inner = Counting(0.5)
+    inner.build(()), setattr(inner, "supports_jit", False)
+    outer = Around(inner)
+    assert list(outer._flatten_layers()) == [outer]
+    for name in ("weights", "variables", "metrics", "trainable_variables"):
+        assert list(map(id, getattr(outer, name))) == list(map(id, getattr(inner, name))) != []
+    outer.trainable = False
+    assert (inner.trainable, outer.supports_jit) == (False, False)
 
 
 def test_the_running_models_can_be_read():
@@ -220,7 +249,7 @@ def test_one_layer_keeps_keras_from_compiling_its_model(gpu):
     model = keras.Sequential([keras.Input((2,)), L.Dense(1)])
     model.compile()
     assert model.jit_compile
-    compiling.keep_uncompiled(model.layers[0])
+    model.layers[0].supports_jit = False
     model.compile()
     assert not model.jit_compile
 

@@ -221,11 +221,11 @@ def attend(x):
 
 
 class Own(keras.Layer):
-    """With state of every kind."""
+    """With a loss and a count of its calls."""
 
-    def __init__(self, reads_padding=False, noise=0.0, **kwargs):
+    def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.supports_masking, self.reads_padding, self.noise = True, reads_padding, noise
+        self.supports_masking = True
         self.calls = tf.Variable(0)
 
     def compute_output_shape(self, input_shape):
@@ -234,45 +234,38 @@ class Own(keras.Layer):
     def call(self, x):
         self.add_loss(tf.constant(100.0))
         self.calls.assign_add(1)
-        self.seen = x.shape
-        x += tf.reduce_mean(x, 1, keepdims=True) if self.reads_padding else 0
-        return x + tf.random.normal(tf.shape(x), stddev=self.noise)
+        return x + 0
 
 
-LEAKS = {
-    "residual": lambda: as_model(lambda x: attend(L.Add()([x, attend(x)])), "", (None, 4)),
-    "pooled": lambda: as_model(lambda x: L.GlobalAveragePooling1D()(x + x), "", (None, 4)),
-    "layer": lambda: L.GroupNormalization(2),
-    "maximum": lambda: keras.Sequential([L.Dense(16), L.GlobalMaxPooling1D()]),
-    "bias": lambda: as_model(lambda x: keras.ops.sum(L.Dense(2)(x), 1), "", (None, 4)),
-    "unregistered": lambda: Own(reads_padding=True),
+READERS = {
+    "GroupNormalization": lambda: L.GroupNormalization(2),
+    "GlobalMaxPooling1D": lambda: keras.Sequential([L.Dense(3), L.GlobalMaxPooling1D()]),
+    "Conv1D": lambda: keras.Sequential([SpectralNorm(L.Conv1D(2, 3, padding="same"))]),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
-@pytest.mark.parametrize(("name", "traced"), [*((x, False) for x in LEAKS), ("residual", True)])
-@slow
-def test_on_padded_reports_a_layer_that_reads_the_padding(name, traced):
-    layer = OnPadded(LEAKS[name]())
-    with pytest.warns(UserWarning, match=rf"padding changes the results of `{layer.layer.name}`"):
-        (tf.function(layer, autograph=False) if traced else layer)(X, training=True)
+@pytest.mark.parametrize("kind", READERS)
+def test_on_padded_names_a_keras_layer_that_reads_the_padding(kind):
+    layer = OnPadded(READERS[kind]())
+    with pytest.warns(UserWarning, match=rf"The {kind} `\w+` in an OnPadded takes the padding"):
+        layer(X)
     layer(X)  # only once
 
 
-@slow
-def test_the_trial_of_a_sound_model_leaves_no_trace():
-    """Any warning fails a test."""
-    norm = L.BatchNormalization(momentum=0.0)
-    OnPadded(keras.Sequential([norm, L.Dropout(0.5), L.SimpleRNN(2)]))(X, training=True)
-    assert_close(norm.moving_mean, np.mean(X.values, 0))
+@pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
+def test_on_padded_says_nothing_of_layers_that_never_reach_the_padding():
+    """Any other warning fails a test."""
+    inner = [L.Conv1D(4, 1), L.Conv1D(4, 3, padding="causal"), L.Reshape((-1, 2, 2))]
+    model = keras.Sequential([*inner, L.TimeDistributed(L.GlobalMaxPooling1D())])
+    assert_like_each_row(OnPadded(model), model, X)
 
 
-def test_the_trial_leaves_the_layer_alone_and_takes_no_noise_for_a_leak():
-    layer = OnPadded(Own(noise=1.0))
+def test_on_padded_runs_its_layer_once():
+    layer = OnPadded(Own())
     layer(X)
     assert [float(loss) for loss in layer.losses] == [100]
     assert int(layer.layer.calls) == 1
-    assert layer.layer.seen[0] == X.shape[0]
 
 
 @slow

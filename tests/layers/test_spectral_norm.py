@@ -282,7 +282,7 @@ def test_quantising_a_normalised_layer_is_refused_and_does_no_harm():
     layer = SpectralNorm(L.Dense(4))
     before = layer(normal(1, 4))
     with pytest.raises(NotImplementedError, match=r"float weights.*`remove_spectral_norm`"):
-        layer.layer.quantize("int8")
+        layer.quantize("int8")
     assert_close(layer(normal(1, 4)), before, 0)
 
 

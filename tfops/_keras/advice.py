@@ -1,11 +1,14 @@
-"""Refusing a layer in the wrong wrapper, by naming what to use in its place."""
+"""Telling from its class that a layer is in the wrong wrapper, and what to use in its place."""
+
+import warnings
 
 import keras
 from keras import layers
 
 from tfops._keras.quirks.copying import is_graph
+from tfops._keras.quirks.sublayers import sublayers
 from tfops._keras.shapes import is_ragged
-from tfops._keras.wrapper import Proxy
+from tfops._keras.wrapper import unwrapped
 
 # What reads a whole row, and follows a mask.
 MASKED = (
@@ -25,11 +28,15 @@ _UNMASKED = {
     layers.GlobalMaxPooling1D: "`SequencePool`",
     (layers.Flatten, layers.Reshape): "`PerStep` or `RaggedReshape` for each step's features",
 }
-
-
-def follows_mask(layer: keras.Layer) -> bool:
-    """Whether that is known from its class."""
-    return follows_mask(layer.layer) if isinstance(layer, Proxy) else isinstance(layer, MASKED)
+_CONVOLUTIONS = (layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D)
+_READS_PADDING = (
+    *_CONVOLUTIONS,
+    layers.Conv1DTranspose,
+    layers.MaxPooling1D,
+    layers.AveragePooling1D,
+    layers.GlobalMaxPooling1D,
+    layers.GroupNormalization,
+)
 
 
 def check_for_on_padded(layer: keras.Layer) -> None:
@@ -38,6 +45,27 @@ def check_for_on_padded(layer: keras.Layer) -> None:
             f"`layer` must follow a mask, or it takes the padding for real steps; use {instead}. "
             f"Received: the {type(layer).__name__} `{layer.name}`"
         )
+
+
+def warn_if_padding_is_read(layer: keras.Layer) -> None:
+    if found := _padding_reader(layer):
+        warnings.warn(
+            f"The {type(found).__name__} `{found.name}` in an OnPadded takes the padding for real "
+            "steps, so a sequence's outputs depend on the longest sequence in its batch. Use a "
+            "layer of tfops in its place, outside the OnPadded. `tfops.check_rows` tests a model.",
+            stacklevel=2,
+        )
+
+
+def _padding_reader(layer: keras.Layer) -> keras.Layer | None:
+    """The first of Keras's own layers in `layer` that is known to read the padding at the end."""
+    if isinstance(layer, layers.TimeDistributed) or hasattr(layer, "_reads_rows"):
+        return None  # these don't show the padded steps to the layers inside them
+    if type(layer) in _CONVOLUTIONS and (layer.kernel_size == (1,) or layer.padding == "causal"):
+        return None
+    if type(layer) in _READS_PADDING:
+        return layer
+    return next(filter(None, map(_padding_reader, sublayers(layer))), None)
 
 
 def check_for_per_step(layer: keras.Layer) -> None:
@@ -61,6 +89,8 @@ def _for_rows(layer: keras.Layer) -> str | None:
     inputs = layer.inputs if is_graph(layer) else []
     if getattr(layer, "_reads_rows", False) or any(map(is_ragged, inputs)):
         return "it with no wrapper"
-    if follows_mask(layer) or any(len(x.shape) > 2 and x.shape[1] is None for x in inputs):
+    if isinstance(unwrapped(layer), MASKED) or any(
+        len(x.shape) > 2 and x.shape[1] is None for x in inputs
+    ):
         return "`OnPadded`"
     return _instead_of(layer)

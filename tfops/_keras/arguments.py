@@ -1,25 +1,20 @@
 """The arguments that a wrapper was called with, to be changed and passed on to its layer."""
 
-import copy
 import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from tfops._keras.quirks.masks import fit_masks, mask_keywords, masks_of, without_mask_warning
+from tfops._keras.quirks.masks import fit_masks, mask_keywords, masks_of
+from tfops._keras.quirks.patches import passing_masks
 from tfops._keras.quirks.signatures import takes_training
-from tfops._keras.shapes import is_ragged
-
-
-def _is_tensor(x: Any) -> bool:
-    return tf.is_tensor(x) or isinstance(x, keras.KerasTensor) or hasattr(x, "__array__")
+from tfops._keras.shapes import is_ragged, is_tensor
 
 
 def _has_tensor(x: Any) -> bool:
-    return any(map(_is_tensor, keras.tree.flatten(x)))
+    return any(map(is_tensor, keras.tree.flatten(x)))
 
 
 class Arguments:
@@ -33,7 +28,7 @@ class Arguments:
         self.training = self._values.get("training")
         if not takes_training(self._layer):
             self._values.pop("training", None)
-        self.tensors = list(filter(_is_tensor, keras.tree.flatten(list(self._values.values()))))
+        self.tensors = list(filter(is_tensor, keras.tree.flatten(list(self._values.values()))))
         if not self.tensors:
             raise ValueError(f"`{wrapper.name}` must be called on a tensor. Received: {args}")
         self.first = self.tensors[0]
@@ -51,21 +46,14 @@ class Arguments:
         """All that can decide the shapes of the outputs, other than the sizes of the inputs."""
 
         def kind(x: Any) -> Any:
-            return (len(x.shape), is_ragged(x), x is self.first) if _is_tensor(x) else x
+            return (len(x.shape), is_ragged(x), x is self.first) if is_tensor(x) else x
 
         return repr(keras.tree.map_structure(kind, {**self._values, "training": None}))
-
-    def for_inference_on(self, layer: keras.Layer) -> "Arguments":
-        """The same arguments for a copy of the layer, out of training."""
-        other = copy.copy(self)
-        other._layer = layer
-        other._values = {k: False if k == "training" else v for k, v in self._values.items()}
-        return other
 
     def call(self, convert: Callable[[Any], Any], mask_of: Callable[[Any], Any]) -> Any:
         """Call the layer with `convert(x)` and `mask_of(x)` for each tensor and its mask."""
         values = {
-            name: keras.tree.map_structure(lambda x: convert(x) if _is_tensor(x) else x, value)
+            name: keras.tree.map_structure(lambda x: convert(x) if is_tensor(x) else x, value)
             for name, value in self._values.items()
         }
         for name, key in self._keywords.items():
@@ -76,5 +64,5 @@ class Arguments:
         bound = inspect.BoundArguments(self._signature, values)
         args = list(itertools.takewhile(_has_tensor, bound.args))  # Keras takes no others by place
         named = dict(list(zip(self._signature.parameters, bound.args, strict=False))[len(args) :])
-        with without_mask_warning(self._layer):
+        with passing_masks(self._layer):
             return self._layer(*args, **named, **bound.kwargs)

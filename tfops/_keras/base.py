@@ -1,19 +1,16 @@
-"""What every layer and loss shares, and the base of the layers over steps."""
+"""What every layer and loss shares."""
 
-import contextlib
+import itertools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfops._core import mode
-from tfops._core.precision import accumulator
-from tfops._keras.lost_masks import warn_if_mask_was_lost
+from tfops._core.packing import Packing, as_rows
+from tfops._core.precision import widened
 from tfops._keras.quirks.activity import OwnActivityLoss
-from tfops._keras.quirks.callers import cloning_ragged_model
-from tfops._keras.quirks.compiling import keep_uncompiled
-from tfops._keras.shapes import Shape, is_ragged
-from tfops._keras.steps import Steps
+from tfops._keras.quirks.masks import mask_of
+from tfops._keras.shapes import is_ragged
 
 register = keras.saving.register_keras_serializable(package="tfops")
 
@@ -27,70 +24,67 @@ def check_backend(owner: object) -> None:
         )
 
 
-def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
-    """The mode in which a layer calls its raw op."""
-    return mode.for_layer(training)
+class BaseLayer(OwnActivityLoss):
+    """Gives a layer its config, and an activity loss that covers the real steps alone."""
 
-
-class PenalisingLayer(OwnActivityLoss):
-    """A layer whose outputs may be ragged or masked, which Keras's activity loss can't handle."""
-
-    def _penalise(self, outputs: tf.Tensor | tf.RaggedTensor) -> None:
-        """Add the activity loss of the real steps, over the number of rows."""
-        if (regularizer := self._take_regularizer()) is not None:
-            ragged = isinstance(outputs, tf.RaggedTensor)
-            values = outputs.flat_values if ragged else outputs
-            loss = regularizer(tf.cast(values, accumulator(values.dtype)))
-            rows = outputs.nrows() if ragged else tf.shape(outputs)[0]
-            self.add_loss(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
-
-    def _penalise_steps(self, outputs: Any, mask: Any) -> None:
-        """`_penalise` ragged or masked `outputs`, and leave any others to Keras."""
-        if self.activity_regularizer is not None and (is_ragged(outputs) or mask is not None):
-            self._penalise(Steps(outputs, mask).rows)
-
-
-class StepLayer(PenalisingLayer):
-    """A layer over the steps of a ragged batch, or of a padded one with a mask."""
-
-    _reads_rows = True  # and not each step alone
+    _arguments: tuple[str, ...] = ()  # the attributes that go into the config as they are
+    _over_steps = False  # if false, Keras takes the activity loss of dense outputs
+    _has_steps: tuple[bool, ...] = (True,)  # for each output
 
     def __init__(self, **kwargs: Any) -> None:
         check_backend(self)
         super().__init__(**kwargs)
         self.supports_masking = True
-        keep_uncompiled(self)
-        self._cloned_from_ragged = cloning_ragged_model()
-        self._looked_for_mask = False
 
-    def _steps(self, inputs: Any, mask: Any) -> Steps:
-        steps = Steps(inputs, mask)
-        if steps.padded and mask is None and not self._looked_for_mask:
-            self._looked_for_mask = True
-            warn_if_mask_was_lost(self)
-        return steps
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._penalises(args, kwargs):
+            return super().__call__(*args, **kwargs)
+        outputs = self._call_without_activity_loss(*args, **kwargs)
+        self.add_loss(self._activity_losses(outputs, *args, **kwargs))
+        return outputs
 
-    def _features(self, shape: Shape, built_for: int | None = None) -> int:
-        if len(shape) < 3 or shape[-1] is None:
-            raise ValueError(
-                f"The input of `{self.name}` must have shape [rows, steps, features], with a fixed "
-                "number of features; `tf.ragged.constant` leaves the features ragged unless it is "
-                f"given `ragged_rank=1`. Received: shape {tuple(shape)}"
-            )
-        if built_for not in (None, shape[-1]):
-            raise ValueError(
-                f"The input of `{self.name}` must have the {built_for} features that it was built "
-                f"for, on the last axis. Received: shape {tuple(shape)}"
-            )
-        return shape[-1]
+    def stateless_call(
+        self,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        *args: Any,
+        return_losses: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        state = (trainable_variables, non_trainable_variables)
+        results = super().stateless_call(*state, *args, return_losses=return_losses, **kwargs)
+        if return_losses and self._penalises(args, kwargs):
+            return *results[:2], [*self._activity_losses(results[0], *args, **kwargs), *results[2]]
+        return results
 
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape = self.compute_output_shape(keras.tree.map_structure(lambda x: x.shape, inputs))
-        ragged = is_ragged(keras.tree.flatten(inputs)[0])
-        return keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
+    def _penalises(self, *given: Any) -> bool:
+        if self.activity_regularizer is None:
+            return False
+        return self._over_steps or any(map(is_ragged, keras.tree.flatten(given)))
+
+    def _activity_losses(self, outputs: Any, /, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
+        """For each real output, the loss of its real steps over the number of rows."""
+        outputs, losses = keras.tree.flatten(outputs), []
+        if not tf.is_tensor(outputs[0]):
+            return []
+        masks = list(map(mask_of, outputs))
+        if kwargs.get("mask") is not None and all(mask is None for mask in masks):
+            # A stateless call, or any call in Keras 3.9, doesn't pass on a mask given by keyword.
+            first = next(iter([*args, *kwargs.values()]))
+            masks = keras.tree.flatten(self.compute_mask(first, kwargs["mask"]))
+        for y, mask, has_steps in itertools.zip_longest(outputs, masks, self._has_steps):
+            loss = self.activity_regularizer(widened(_real_values(y, mask, has_steps)))
+            rows = y.nrows() if is_ragged(y) else tf.shape(y)[0]
+            losses.append(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
+        return losses
 
     def get_config(self) -> dict[str, Any]:
-        regularizer = keras.regularizers.serialize(self.activity_regularizer)
-        return {**super().get_config(), "activity_regularizer": regularizer}
+        return {**super().get_config(), **{name: getattr(self, name) for name in self._arguments}}
+
+
+def _real_values(y: Any, mask: Any, has_steps: bool) -> tf.Tensor:
+    """`y` as one batch of its real steps."""
+    values, mask = (getattr(x, "flat_values", x) for x in (y, mask))
+    padded = has_steps and not is_ragged(y) if mask is None else mask.shape.rank == 2
+    values = as_rows(values).values if padded else values
+    return values if mask is None else Packing(tf.cast(mask, tf.bool)).pack(values)

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._keras.base import StepLayer, for_layer
+from tfops._keras.step_layer import StepLayer
 from tfops._ops.bias import add_bias
 
 
@@ -56,14 +56,11 @@ class FilterLayer(StepLayer):
                 constraint=self.bias_constraint,
             )
 
-    def _activate(self, outputs: tf.RaggedTensor, training: Any) -> tf.RaggedTensor:
+    def _activate(self, outputs: tf.RaggedTensor) -> tf.RaggedTensor:
         values = outputs.flat_values
         if self.bias is not None:
-            with for_layer(training):
-                values = add_bias(values, tf.convert_to_tensor(self.bias))
-        outputs = outputs.with_flat_values(self.activation(values))
-        self._penalise(outputs)
-        return outputs
+            values = add_bias(values, tf.convert_to_tensor(self.bias))
+        return outputs.with_flat_values(self.activation(values))
 
     def _activated(self, step: tuple[int, ...]) -> Any:
         """One activated step, to show its shape, which "glu" changes, and its dtype."""
@@ -72,12 +69,8 @@ class FilterLayer(StepLayer):
             return activation(keras.KerasTensor((1, *step), self.compute_dtype))
         return activation(tf.zeros((1, *step), self.compute_dtype))
 
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        spec = super().compute_output_spec(inputs)
-        dtype = keras.backend.standardize_dtype(self._activated(self._outputs).dtype)
-        return keras.KerasTensor(spec.shape, dtype, ragged=spec.ragged)
+    def _output_dtype(self, first: keras.KerasTensor) -> str:
+        return keras.backend.standardize_dtype(self._activated(self._outputs).dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -79,5 +79,5 @@ def _feeds(model: keras.Model, outside: list[Any]) -> dict[int, list[Any]]:
 def _keeps_steps(operation: Any) -> bool:
     """False after pooling, where a mask has done its work."""
     outputs = keras.tree.flatten(getattr(operation, "output", []))
-    pooled = outputs and len(outputs[0].shape) < 3 and not makes_mask(operation)
-    return not (pooled or getattr(operation, "_uses_up_mask", False))
+    pooled = outputs and len(outputs[0].shape) < 3
+    return makes_mask(operation) or not (pooled or getattr(operation, "_uses_up_mask", False))

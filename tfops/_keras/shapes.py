@@ -8,9 +8,18 @@ import tensorflow as tf
 Shape = tuple[int | None, ...]
 
 
+def is_tensor(x: Any) -> bool:
+    """Whether `x` is a real or symbolic tensor, or an array."""
+    return tf.is_tensor(x) or isinstance(x, keras.KerasTensor) or hasattr(x, "__array__")
+
+
+def shapes_of(inputs: Any) -> Any:
+    return keras.tree.map_structure(lambda x: tuple(x.shape), inputs)
+
+
 def symbolic(x: Any) -> Any:
     """A `KerasTensor` like the tensor or array `x`. Anything else is returned as it is."""
-    if not (tf.is_tensor(x) or isinstance(x, keras.KerasTensor) or hasattr(x, "__array__")):
+    if not is_tensor(x):
         return x
     dtype = keras.backend.standardize_dtype(x.dtype)
     return keras.KerasTensor(tuple(x.shape), dtype, ragged=is_ragged(x))

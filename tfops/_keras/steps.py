@@ -39,7 +39,7 @@ class Steps:
             )
         if self.padded and mask is None and inputs.shape[1] is None:
             _UNMASKED.get([]).append(inputs.shape)
-        self._inputs = inputs
+        self.inputs, self.mask = inputs, mask
         self._packing = (
             None if mask is None or keep_masked else Packing(_checked_mask(inputs, mask))
         )
@@ -54,8 +54,8 @@ class Steps:
         if self._packing is not None:
             values = self._packing.unpack(values)
         if self.padded:
-            return as_padded(values, self._inputs)
-        return self._inputs.with_flat_values(values)
+            return as_padded(values, self.inputs)
+        return self.inputs.with_flat_values(values)
 
 
 def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:

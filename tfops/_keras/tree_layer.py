@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.packing import as_rows
-from tfops._keras.base import StepLayer
 from tfops._keras.quirks.masks import comes_later, masks_of
-from tfops._keras.shapes import Shape
+from tfops._keras.shapes import Shape, shapes_of
+from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
 from tfops._ops.tree.links import check_edge_set, node_mask
 from tfops._ops.tree.validation import keep_numbering
@@ -32,14 +32,9 @@ def as_matrix(initializer: Any) -> Any:
 class TreeLayer(StepLayer):
     """Reads ragged or padded trees as ragged ones."""
 
-    def build(self, input_shape: Sequence[Shape]) -> None:
-        self._node_features(input_shape)
-
-    def _trees(
-        self, inputs: Sequence[Any], mask: Any, features: int | None = None
-    ) -> tuple[Steps, dict[str, Any]]:
+    def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real nodes, and the arguments `parents` and `edge_set` of a raw op."""
-        self._node_features(keras.tree.map_structure(lambda x: tuple(x.shape), inputs), features)
+        self._node_features(shapes_of(inputs), self.kernel.shape[0] if self.weights else None)
         nodes, links = inputs
         mask = self._node_mask(inputs, masks_of(nodes, mask)[0])
         steps = self._steps(checks.floats("nodes", nodes), mask)
@@ -63,6 +58,10 @@ class TreeLayer(StepLayer):
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
         return self._node_mask(inputs, keras.tree.flatten(mask)[0])
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        self._node_features(input_shape)
+        return tuple(input_shape[0])
 
     def _node_features(self, input_shape: Sequence[Shape], built_for: int | None = None) -> int:
         ranks = [len(x) if isinstance(x, Sequence | tf.TensorShape) else None for x in input_shape]

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.packing import pad_rows
-from tfops._keras.base import StepLayer
 from tfops._keras.quirks.masks import comes_later
+from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
 from tfops._ops.window import Window
 
@@ -17,12 +17,12 @@ class WindowLayer(StepLayer):
 
     _window: Window
 
-    def _restore(self, outputs: tf.RaggedTensor, steps: Steps, inputs: Any, mask: Any) -> Any:
+    def _restore(self, outputs: tf.RaggedTensor, steps: Steps) -> Any:
         if self._window.keeps_lengths:
             return steps.restore(outputs.flat_values)
         if not steps.padded:
             return outputs
-        return pad_rows(outputs.flat_values, self._output_mask(inputs, mask))
+        return pad_rows(outputs.flat_values, self._output_mask(steps.inputs, steps.mask))
 
     def _output_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         rows, steps = checks.padded_size("inputs", inputs)

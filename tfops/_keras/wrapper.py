@@ -33,3 +33,7 @@ class Proxy(Wrapper):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         self.build()
+
+
+def unwrapped(layer: keras.Layer) -> keras.Layer:
+    return unwrapped(layer.layer) if isinstance(layer, Proxy) else layer

@@ -5,21 +5,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import checks
+from tfops._core import checks, mode
 from tfops._core.packing import Packing, as_rows, pad_rows, padding_mask
 from tfops._core.rows import outer_rows, with_innermost
-from tfops._keras.advice import check_for_on_padded, follows_mask
+from tfops._keras.advice import check_for_on_padded, warn_if_padding_is_read
 from tfops._keras.arguments import Arguments
-from tfops._keras.base import StepLayer, for_layer, register
-from tfops._keras.padding_trial import warn_if_padding_is_read
+from tfops._keras.base import register
 from tfops._keras.probing import outputs_with_steps
 from tfops._keras.quirks.building import finish_building, fully_built
-from tfops._keras.quirks.masks import masks_of, pass_masks_on, with_mask
+from tfops._keras.quirks.masks import masks_of, with_mask
+from tfops._keras.quirks.patches import passing_masks
 from tfops._keras.quirks.signatures import take_signatures
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.shapes import Shape, is_nested, is_ragged, last_open_axis, split_shape
+from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
-from tfops._keras.wrapper import Proxy, check_layer
+from tfops._keras.wrapper import Proxy, check_layer, unwrapped
 
 
 @register
@@ -27,8 +28,8 @@ class OnPadded(Proxy, StepLayer):
     """Run a layer that wants padded input, such as an LSTM or attention, on ragged rows.
 
     Call it as you would the layer. That gets every ragged or masked argument with its real steps
-    padded at the end, and with a mask, which it must follow. The first call warns if a model, or
-    a layer of your own, gives other results for a sample row once that is padded.
+    padded at the end, and with a mask, which it must follow. The first call warns if it holds a
+    Keras layer that is known not to. `tfops.check_rows` tests a model of your own.
 
     Args:
         layer: A layer or a model over `[rows, steps, features...]`.
@@ -54,12 +55,11 @@ class OnPadded(Proxy, StepLayer):
                 f"Received: the {type(layer).__name__} `{layer.name}`"
             )
         check_for_on_padded(layer)
-        pass_masks_on(layer)
         self.layer = layer
         self._reverses = _reverses(layer)
-        self._trusted = follows_mask(layer)
+        self._looked_for_readers = False
         self._probes: dict[str, tuple[bool, ...]] = {}
-        self._has_steps: tuple[bool, ...] = ()  # for each output of the latest call
+        self._has_steps = ()  # for each output of the latest call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.built and not fully_built(self.layer):
@@ -68,16 +68,16 @@ class OnPadded(Proxy, StepLayer):
         return super().__call__(*args, **kwargs)
 
     def build(self, *args: Any, **kwargs: Any) -> None:
-        if not self.layer.built:
-            self.layer.build(
-                *map(_innermost, args), **{k: _innermost(v) for k, v in kwargs.items()}
-            )
-        finish_building(self.layer)
+        named = {name: _innermost(shape) for name, shape in kwargs.items()}
+        with passing_masks(self.layer):
+            if not self.layer.built:
+                self.layer.build(*map(_innermost, args), **named)
+            finish_building(self.layer)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         given = Arguments(self, args, kwargs)
         have_steps = self._probe(given)
-        with for_layer(given.training):
+        with mode.for_layer(given.training):
             steps = self._steps(given.first, given.mask(given.first))
             padded = {id(given.first): _padded(steps.rows)}
             for x in given.tensors:
@@ -85,23 +85,18 @@ class OnPadded(Proxy, StepLayer):
                     padded[id(x)] = _beside(steps.rows, x, given.mask(x))
         outputs = given.call(lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1])
         real = padded[id(given.first)][1]
-        if not self._trusted:
-            self._trusted = True
-            warn_if_padding_is_read(self.layer, given, lambda x: _padded_shape(x, given.first))
+        if not self._looked_for_readers:
+            self._looked_for_readers = True
+            warn_if_padding_is_read(self.layer)
 
         def restored(y: tf.Tensor, has_steps: bool) -> Any:
             if not has_steps:
-                y = with_innermost(steps.rows, tf.identity(y), None)
-                self._penalise(y)
-                return y
+                return with_innermost(steps.rows, tf.identity(y), None)
             y = checks.same_steps("outputs", y, real, "the first argument, or a known length")
-            values = Packing(tf.reverse(real, [1]) if self._reverses else real).pack(
-                as_rows(y).values
-            )
-            self._penalise(steps.rows.with_flat_values(values))
-            return steps.restore(values)
+            packing = Packing(tf.reverse(real, [1]) if self._reverses else real)
+            return steps.restore(packing.pack(as_rows(y).values))
 
-        with for_layer(given.training):
+        with mode.for_layer(given.training):
             flat = list(map(restored, keras.tree.flatten(outputs), have_steps))
         return keras.tree.pack_sequence_as(outputs, flat)
 
@@ -196,8 +191,7 @@ def _reverses(layer: keras.Layer) -> bool:
         x = x.forward_layer if isinstance(x, keras.layers.Bidirectional) else x
         return isinstance(x, keras.layers.RNN) and x.go_backwards and x.return_sequences
 
-    while isinstance(layer, Proxy):
-        layer = layer.layer
+    layer = unwrapped(layer)
     found = [x for _, x in walk(layer)]
     paired = {id(x.backward_layer) for x in found if isinstance(x, keras.layers.Bidirectional)}
     inner = next((x for x in found if backwards(x) and id(x) not in paired), None)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import first_rows
 from tfops._keras.advice import check_for_per_step
-from tfops._keras.base import StepLayer, register
+from tfops._keras.base import register
 from tfops._keras.lost_masks import makes_mask
 from tfops._keras.quirks.building import build_by_call
 from tfops._keras.quirks.masks import masks_of
@@ -17,6 +17,7 @@ from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.step_layer import StepLayer
 from tfops._keras.wrapper import Wrapper, check_layer
 
 _NO_STATISTICS = (
@@ -95,7 +96,6 @@ class PerStep(Wrapper, StepLayer):
             return self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
 
         values = self._guarded(run, flat) if self._may_count_steps(flat) else run(flat)
-        self._penalise(steps.rows.with_flat_values(values))
         return steps.restore(values)
 
     def _may_count_steps(self, flat: list[tf.Tensor]) -> bool:
@@ -117,8 +117,7 @@ class PerStep(Wrapper, StepLayer):
 
         with OnlyIf(count > 0) as scope:
             y = run(list(map(at_least_one, flat)))
-        for loss in scope.losses:
-            self.add_loss(loss)
+        self.add_loss(scope.losses)
         return first_rows(y, count)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:

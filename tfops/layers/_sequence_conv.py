@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
-from tfops._keras.base import for_layer, register
+from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.shapes import Shape
+from tfops._keras.steps import Steps
 from tfops._keras.window_layer import WindowLayer, single
 from tfops._ops.conv import group_width
 from tfops._ops.window import PADDINGS, check_window, place_window
@@ -44,6 +45,17 @@ class SequenceConv(FilterLayer, WindowLayer):
     >>> y.shape, y.row_lengths().numpy()
     (TensorShape([3, None, 16]), array([3, 0, 1]))
     """
+
+    _arguments = (
+        "filters",
+        "kernel_size",
+        "strides",
+        "padding",
+        "dilation_rate",
+        "groups",
+        "context_start",
+        "padding_trainable",
+    )
 
     def __init__(
         self,
@@ -113,7 +125,7 @@ class SequenceConv(FilterLayer, WindowLayer):
                 name="padding_data", shape=(rows, features), initializer="zeros"
             )
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+    def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self._features(inputs.shape, self.kernel.shape[1] * self.groups)
         steps = self._steps(checks.floats("inputs", inputs), mask)
         if steps.rows.flat_values.shape.rank != 2:
@@ -121,34 +133,23 @@ class SequenceConv(FilterLayer, WindowLayer):
                 f"The input of `{self.name}` must have one axis of features; nested rows must be "
                 f"ragged. Received: shape {inputs.shape}"
             )
-        kernel = checks.weights("kernel", self.kernel, inputs.dtype)
-        with for_layer(training):
-            outputs = raw.sequence_conv(
-                steps.rows,
-                tf.reshape(kernel, [self.kernel_size * kernel.shape[1], self.filters]),
-                self.padding_data,
-                context_length=self.kernel_size,
-                context_start=self.context_start or 0,
-                context_stride=self.strides,
-                dilation=self.dilation_rate,
-                padding=self.padding if self.context_start is None else None,
-                groups=self.groups,
-            )
-        return self._restore(self._activate(outputs, training), steps, inputs, mask)
+        return steps, {}
+
+    def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
+        kernel = checks.weights("kernel", self.kernel, rows.dtype)
+        outputs = raw.sequence_conv(
+            rows,
+            tf.reshape(kernel, [self.kernel_size * kernel.shape[1], self.filters]),
+            self.padding_data,
+            context_length=self.kernel_size,
+            context_start=self.context_start or 0,
+            context_stride=self.strides,
+            dilation=self.dilation_rate,
+            padding=self.padding if self.context_start is None else None,
+            groups=self.groups,
+        )
+        return self._activate(outputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         *outer, steps, _ = input_shape
         return (*outer, self._output_steps(steps), *self._activated(self._outputs).shape[1:])
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "filters": self.filters,
-            "kernel_size": self.kernel_size,
-            "strides": self.strides,
-            "padding": self.padding,
-            "dilation_rate": self.dilation_rate,
-            "groups": self.groups,
-            "context_start": self.context_start,
-            "padding_trainable": self.padding_trainable,
-        }

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfops import raw
-from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.base import register
 from tfops._keras.quirks.masks import masks_of
-from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
+from tfops._keras.step_layer import StepLayer
+from tfops._keras.steps import Steps
 
 
 @register
@@ -24,21 +27,17 @@ class SequenceExpand(StepLayer):
     [[[1.0], [1.0]], [], [[3.0]]]
     """
 
-    def build(self, input_shape: Sequence[Shape]) -> None:
-        self.compute_output_shape(input_shape)
-
-    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+    def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:
+        self.compute_output_shape(shapes_of(inputs))
         if getattr(inputs[0], "ragged_rank", 0) >= getattr(inputs[1], "ragged_rank", 1):
             raise ValueError(
                 f"`{self.name}` must be called on [per_row, steps], in that order: `per_row` has "
                 f"no steps. Received: shapes {[tuple(x.shape) for x in inputs]}"
             )
-        steps = self._steps(inputs[1], masks_of(inputs, mask)[1])
-        with for_layer(training):
-            outputs = raw.sequence_expand(inputs[0], steps.rows)
-        self._penalise(outputs)
-        return steps.restore(outputs.flat_values)
+        return self._steps(inputs[1], masks_of(inputs, mask)[1]), {"per_row": inputs[0]}
+
+    def _compute(self, rows: tf.RaggedTensor, per_row: Any = None) -> tf.RaggedTensor:
+        return raw.sequence_expand(per_row, rows)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
         return masks_of(inputs, mask)[1]
@@ -53,8 +52,5 @@ class SequenceExpand(StepLayer):
         outer = split_shape(input_shape[1])[0]
         return (*outer, *input_shape[0][len(outer) - 1 :])
 
-    def compute_output_spec(
-        self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape = self.compute_output_shape([x.shape for x in inputs])
-        return keras.KerasTensor(shape, inputs[0].dtype, ragged=is_ragged(inputs[1]))
+    def _ragged(self, *inputs: keras.KerasTensor) -> bool:
+        return is_ragged(inputs[1])

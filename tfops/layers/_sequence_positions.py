@@ -1,12 +1,12 @@
 """Numbering the steps of each row, as a layer."""
 
-from typing import Any
-
 import keras
+import tensorflow as tf
 
 from tfops import raw
-from tfops._keras.base import StepLayer, for_layer, register
-from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.base import register
+from tfops._keras.shapes import Shape, split_shape
+from tfops._keras.step_layer import StepLayer
 
 
 @register
@@ -21,16 +21,11 @@ class SequencePositions(StepLayer):
     [[0, 1, 2], [], [0]]
     """
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        steps = self._steps(inputs, mask)
-        with for_layer(training):
-            return steps.restore(raw.sequence_positions(steps.rows).flat_values)
+    def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
+        return raw.sequence_positions(rows)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return split_shape(input_shape)[0]
 
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape = self.compute_output_shape(inputs.shape)
-        return keras.KerasTensor(shape, "int32", ragged=is_ragged(inputs))
+    def _output_dtype(self, first: keras.KerasTensor) -> str:
+        return "int32"

@@ -1,10 +1,11 @@
 """Softmax over ragged or masked sequences, as a layer."""
 
-from typing import Any
+import tensorflow as tf
 
 from tfops import raw
-from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.base import register
 from tfops._keras.shapes import Shape
+from tfops._keras.step_layer import StepLayer
 
 
 @register
@@ -19,12 +20,8 @@ class SequenceSoftmax(StepLayer):
     [[[0.5], [0.5]], [[1.0]]]
     """
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        steps = self._steps(inputs, mask)
-        with for_layer(training):
-            outputs = raw.sequence_softmax(steps.rows)
-        self._penalise(outputs)
-        return steps.restore(outputs.flat_values)
+    def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
+        return raw.sequence_softmax(rows)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)

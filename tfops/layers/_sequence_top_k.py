@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import keras
+import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
-from tfops._keras.base import StepLayer, for_layer, register
-from tfops._keras.shapes import Shape, is_nested, split_shape
+from tfops._keras.base import register
+from tfops._keras.shapes import Shape, split_shape
+from tfops._keras.step_layer import RowLayer
 from tfops._ops.top_k import MAX_K
 
 
 @register
-class SequenceTopK(StepLayer):
+class SequenceTopK(RowLayer):
     """For each feature, keep a row's `k` largest values, in their own order.
 
     This is the k-max pooling of Kalchbrenner et al. (arXiv:1404.2188). The earlier of equals wins.
@@ -30,35 +31,17 @@ class SequenceTopK(StepLayer):
     [[[2.0], [3.0]], [[5.0], [0.0]]]
     """
 
-    _uses_up_mask = True
+    _arguments = ("k", "pad_value")
 
     def __init__(self, k: int, *, pad_value: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.k = checks.integer("k", k, 1, MAX_K)
         self.pad_value = checks.number("pad_value", pad_value)
 
-    def build(self, input_shape: Shape) -> None:
-        self._features(input_shape)
-
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        rows = self._steps(inputs, mask).rows
-        with for_layer(training):
-            outputs = raw.sequence_top_k(rows, self.k, pad_value=self.pad_value)
-        self._penalise(outputs)
-        return outputs
-
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
-        return None
+    def _compute(self, rows: tf.RaggedTensor) -> Any:
+        return raw.sequence_top_k(rows, self.k, pad_value=self.pad_value)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self._features(input_shape)
         outer, step = split_shape(input_shape)
         return (*outer[:-1], self.k, *step)
-
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape = self.compute_output_shape(inputs.shape)
-        return keras.KerasTensor(shape, inputs.dtype, ragged=is_nested(inputs))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "k": self.k, "pad_value": self.pad_value}

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 from tfops import raw
 from tfops._core import checks
-from tfops._keras.base import for_layer, register
+from tfops._keras.base import register
 from tfops._keras.shapes import Shape, split_shape
 from tfops._keras.window_layer import WindowLayer, single
 from tfops._ops.window_pool import POOL_TYPES, check_pool_window
@@ -29,6 +31,8 @@ class SequenceWindowPool(WindowLayer):
     [[[3.0], [2.0]], []]
     """
 
+    _arguments = ("pool_size", "strides", "padding", "pool_type")
+
     def __init__(
         self,
         pool_size: int = 2,
@@ -43,27 +47,12 @@ class SequenceWindowPool(WindowLayer):
         self.pool_size, self.strides, self.padding = self._window.size, self._window.stride, padding
         self.pool_type = checks.choice("pool_type", pool_type, POOL_TYPES)
 
-    def build(self, input_shape: Shape) -> None:
-        self._features(input_shape)
-
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        steps = self._steps(inputs, mask)
-        with for_layer(training):
-            outputs = raw.sequence_window_pool(
-                steps.rows, self.pool_size, self.strides, self.padding, pool_type=self.pool_type
-            )
-        self._penalise(outputs)
-        return self._restore(outputs, steps, inputs, mask)
+    def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
+        return raw.sequence_window_pool(
+            rows, self.pool_size, self.strides, self.padding, pool_type=self.pool_type
+        )
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self._features(input_shape)
         outer, step = split_shape(input_shape)
         return (*outer[:-1], self._output_steps(outer[-1]), *step)
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "pool_size": self.pool_size,
-            "strides": self.strides,
-            "padding": self.padding,
-            "pool_type": self.pool_type,
-        }

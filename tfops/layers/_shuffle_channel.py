@@ -5,14 +5,14 @@ from typing import Any
 import keras
 
 from tfops import raw
-from tfops._core import checks
-from tfops._keras.base import PenalisingLayer, check_backend, for_layer, register
+from tfops._core import checks, mode
+from tfops._keras.base import BaseLayer, register
 from tfops._keras.shapes import Shape, is_ragged
 from tfops._ops.shuffle import DATA_FORMATS, channel_axis
 
 
 @register
-class ShuffleChannel(PenalisingLayer):
+class ShuffleChannel(BaseLayer):
     """ShuffleNet's channel shuffle, which lets grouped convolutions see each other's channels.
 
     Args:
@@ -26,23 +26,21 @@ class ShuffleChannel(PenalisingLayer):
     array([[0, 3, 1, 4, 2, 5]], dtype=int32)
     """
 
+    _arguments = ("groups", "data_format")
+
     def __init__(self, groups: int, *, data_format: str | None = None, **kwargs: Any) -> None:
-        check_backend(self)
         super().__init__(**kwargs)
         self.groups = checks.integer("groups", groups, 1)
         if data_format is None:
             data_format = keras.config.image_data_format()
         self.data_format = checks.choice("data_format", data_format, DATA_FORMATS)
-        self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        with for_layer(training):
-            outputs = raw.shuffle_channel(inputs, self.groups, data_format=self.data_format)
-        self._penalise_steps(outputs, None)
-        return outputs
+        with mode.for_layer(training):
+            return raw.shuffle_channel(inputs, self.groups, data_format=self.data_format)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         channel_axis(input_shape, "groups", self.groups, self.data_format)
@@ -53,6 +51,3 @@ class ShuffleChannel(PenalisingLayer):
     ) -> keras.KerasTensor:
         shape = self.compute_output_shape(inputs.shape)
         return keras.KerasTensor(shape, inputs.dtype, ragged=is_ragged(inputs))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "groups": self.groups, "data_format": self.data_format}

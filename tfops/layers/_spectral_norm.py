@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfops._core import checks
+from tfops._core import checks, mode
 from tfops._core.precision import accumulator
-from tfops._keras.base import PenalisingLayer, StepLayer, check_backend, for_layer, register
+from tfops._keras.base import BaseLayer, register
 from tfops._keras.quirks.building import (
     built_shape,
     finish_building,
@@ -18,8 +18,8 @@ from tfops._keras.quirks.building import (
     weights_have_values,
 )
 from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
-from tfops._keras.quirks.masks import mask_of
-from tfops._keras.quirks.opting_out import never_quantise, never_rematerialise
+from tfops._keras.quirks.enclosing import Enclosing
+from tfops._keras.quirks.patches import is_rematerialised, without_remat
 from tfops._keras.quirks.signatures import take_signatures, takes_training
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import Substitution
@@ -32,12 +32,13 @@ from tfops._keras.spectral.targets import (
     find_targets,
     short_names,
 )
+from tfops._keras.step_layer import StepLayer
 from tfops._keras.wrapper import check_layer
 from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, check_tolerance
 
 
 @register
-class SpectralNorm(Normalising, PenalisingLayer):
+class SpectralNorm(Normalising, Enclosing, BaseLayer):
     """Make a layer compute with `W / sigma`, where sigma is the largest singular value of `W`.
 
     This is Miyato et al.'s normalisation (arXiv:1802.05957), in training and in inference. The
@@ -56,7 +57,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
         operator_norm: Whether to take sigma of a convolution as a linear map on the input's size,
             rather than of its kernel as a matrix.
         epsilon: Added to the norms in the iteration, relative to the vectors' scale.
-        seed: For the first `u` and `v`.
+        seed: For the first `u` and `v`. None is the same as 0.
         tolerance: If given, each call refines sigma until its estimated relative error is below
             this, in at most 768 steps, in place of `power_iterations`. The norm then stays within
             about that of 1, however fast the weights move.
@@ -73,6 +74,11 @@ class SpectralNorm(Normalising, PenalisingLayer):
     4.0
     """
 
+    _arguments = (
+        *("power_iterations", "weight_names", "axis", "max_norm", "operator_norm"),
+        *("epsilon", "seed", "tolerance", "per_group"),
+    )
+
     def __init__(
         self,
         layer: keras.Layer,
@@ -88,7 +94,6 @@ class SpectralNorm(Normalising, PenalisingLayer):
         per_group: bool = False,
         **kwargs: Any,
     ) -> None:
-        check_backend(self)
         take_signatures(self, check_layer(layer))
         dtype = kwargs.pop("dtype", None)
         if dtype is not None and keras.dtype_policies.get(dtype).name != layer.dtype_policy.name:
@@ -98,7 +103,10 @@ class SpectralNorm(Normalising, PenalisingLayer):
             )
         # Under a mixed policy of its own, the wrapper would read the weights in half precision.
         super().__init__(**{**kwargs, "dtype": layer.variable_dtype, "autocast": False})
-        self.layer = layer
+        self._enclose(layer)
+        self._over_steps = isinstance(layer, StepLayer)
+        if is_rematerialised(self):  # a second run would advance `u` and `v` again
+            self._remat_mode = None
         self.power_iterations = checks.integer(
             "power_iterations", power_iterations, 1, MAX_ITERATIONS
         )
@@ -144,8 +152,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
         for linear_map in linear_maps(targets, self.axis, self.operator_norm, self.per_group):
             self._add_vectors(linear_map)
             self._maps.append(linear_map)
-            never_quantise(linear_map.target.owner)
-        never_rematerialise(self)
+        self._enclose(self.layer)  # which may have made its sublayers by now
 
     def _find_targets(self) -> list[Target]:
         for _, layer in walk(self.layer):
@@ -168,7 +175,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
     def _add_vectors(self, linear_map: LinearMap) -> None:
         """Warm up in the initializers: Keras may put off creating the wrapped layer's weights."""
         dtype = accumulator(tf.as_dtype(linear_map.target.variable.dtype))
-        seed = np.random.randint(2**31) if self.seed is None else self.seed
+        seed = self.seed or 0
 
         # A zero `v` counts as stale, so tracking converges. While a graph is being traced the
         # weight may have no value yet, and that is left to the first call.
@@ -202,7 +209,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
     def _run(
         self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor, training: bool = False
     ) -> Any:
-        with for_layer(training):
+        with mode.for_layer(training):
             return linear_map.normalise(
                 *(linear_map.target.value(), u, v),
                 power_iters=self.power_iterations,
@@ -244,7 +251,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
         for linear_map, (target, value, _) in zip(self._maps, self._normalise(False), strict=True):
             wide = tf.cast(value, self._vectors[0].dtype)
             u, v = (tf.ones(size, wide.dtype) for size in linear_map.sizes)
-            with for_layer(False):
+            with mode.for_layer(False):
                 sigma = linear_map.normalise(wide, u, v, tolerance=1e-5).sigma
             found.append((target.variable.path, float(np.max(sigma))))
         return found
@@ -252,19 +259,18 @@ class SpectralNorm(Normalising, PenalisingLayer):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(self.call).bind(*args, **kwargs).arguments
         self._check_input_size(next(iter(given.values())))
-        with Substitution(self._assignments(bool(given.get("training")))) as scope:
+        scope = Substitution(self._assignments(bool(given.get("training"))))
+        with scope, without_remat(x for _, x in walk(self.layer)):
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
-        for loss in scope.losses:
-            self.add_loss(loss)
+        self.add_loss(scope.losses)
         reset_dropout(self.layer)
-        if self.activity_regularizer is not None and tf.is_tensor(outputs):
-            # As the wrapped layer would: only ours leave out the masked steps.
-            ours = isinstance(self.layer, StepLayer)
-            mask = mask_of(outputs) if ours else None
-            if ours and mask is None:  # Keras 3.9 doesn't pass on a mask given by keyword
-                mask = self.compute_mask(next(iter(given.values())), given.get("mask"))
-            self._penalise_steps(outputs, mask)
         return outputs
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            "SpectralNorm needs float weights: call `remove_spectral_norm` first, then quantise. "
+            f"Received: a call of `quantize` on `{self.name}`, which stays as it was"
+        )
 
     def _check_input_size(self, inputs: Any) -> None:
         """An operator norm holds for the input size that it was taken on."""
@@ -298,20 +304,7 @@ class SpectralNorm(Normalising, PenalisingLayer):
             ) from None
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        del config["dtype"]
-        return {
-            **config,
-            "power_iterations": self.power_iterations,
-            "weight_names": self.weight_names,
-            "axis": self.axis,
-            "max_norm": self.max_norm,
-            "operator_norm": self.operator_norm,
-            "epsilon": self.epsilon,
-            "seed": self.seed,
-            "tolerance": self.tolerance,
-            "per_group": self.per_group,
-        }
+        return {key: value for key, value in super().get_config().items() if key != "dtype"}
 
 
 def _check_names(names: Any) -> tuple[str, ...] | None:

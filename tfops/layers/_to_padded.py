@@ -9,14 +9,14 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.packing import pad_rows, padding_mask
 from tfops._core.rows import with_innermost
-from tfops._keras.base import StepLayer, for_layer, register
+from tfops._keras.base import register
 from tfops._keras.quirks.masks import comes_later, with_mask
-from tfops._keras.shapes import Shape, is_nested, split_shape
-from tfops._keras.steps import Steps
+from tfops._keras.shapes import Shape, split_shape
+from tfops._keras.step_layer import RowLayer
 
 
 @register
-class ToPadded(StepLayer):
+class ToPadded(RowLayer):
     """Pad the real steps of each row at the end, and give the result a Keras mask.
 
     Args:
@@ -32,6 +32,7 @@ class ToPadded(StepLayer):
     [[4, 1], [0, 0], [2, 0]]
     """
 
+    _arguments = ("length", "pad_value")
     _makes_mask = True
 
     def __init__(
@@ -47,12 +48,9 @@ class ToPadded(StepLayer):
                 f"`pad_value` must be a number or a string. Received: pad_value={pad_value!r}"
             )
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        rows = self._steps(inputs, mask).rows
-        self._penalise(rows)
-        with for_layer(training):
-            real = padding_mask(rows, self.length, least=1)
-            padded = pad_rows(rows.flat_values, real, self._fill(rows.dtype))
+    def _compute(self, rows: tf.RaggedTensor) -> Any:
+        real = padding_mask(rows, self.length, least=1)
+        padded = pad_rows(rows.flat_values, real, self._fill(rows.dtype))
         return with_mask(with_innermost(rows, padded, None), with_innermost(rows, real, None))
 
     def _fill(self, dtype: tf.DType) -> Any:
@@ -79,37 +77,23 @@ class ToPadded(StepLayer):
         outer, step = split_shape(input_shape)
         return (*outer[:-1], self.length, *step)
 
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape = self.compute_output_shape(inputs.shape)
-        return keras.KerasTensor(shape, inputs.dtype, ragged=is_nested(inputs))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "length": self.length, "pad_value": self.pad_value}
-
 
 @register
-class PaddingMask(StepLayer):
+class PaddingMask(RowLayer):
     """The mask of `ToPadded`, as a node of a Functional model. Saved models name this class."""
+
+    _arguments = ("length",)
 
     def __init__(self, length: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.length = length
+        self._looked_for_mask = True  # ToPadded gives that warning
 
-    def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
-        rows = Steps(inputs, mask).rows
-        with for_layer(training):
-            return with_innermost(rows, padding_mask(rows, self.length, least=1), None)
+    def _compute(self, rows: tf.RaggedTensor) -> Any:
+        return with_innermost(rows, padding_mask(rows, self.length, least=1), None)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> None:
-        return None
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*split_shape(input_shape)[0][:-1], self.length)
 
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape = (*split_shape(inputs.shape)[0][:-1], self.length)
-        return keras.KerasTensor(shape, "bool", ragged=is_nested(inputs))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "length": self.length}
+    def _output_dtype(self, first: keras.KerasTensor) -> str:
+        return "bool"

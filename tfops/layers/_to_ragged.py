@@ -5,9 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import checks
-from tfops._keras.base import StepLayer, for_layer, register
+from tfops._core import checks, mode
+from tfops._keras.base import register
 from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
 
 
@@ -34,14 +35,13 @@ class ToRagged(StepLayer):
                 "`Embedding(mask_zero=True)` or `Masking`, since many layers and operators drop "
                 f"one. Received: shape {inputs.shape} with no mask"
             )
-        with for_layer(training):
+        with mode.for_layer(training):
             if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:  # padded inside
                 mask = checks.same_steps("mask", mask, inputs, "the input")
                 inner = Steps(inputs.flat_values, mask.flat_values).rows
                 rows = inputs.with_flat_values(inner.with_row_splits_dtype(inputs.row_splits.dtype))
             else:
                 rows = Steps(inputs, mask).rows
-        self._penalise(rows)
         # TensorFlow's own ragged tensors have int64 splits, and don't combine with others.
         return rows if ragged else rows.with_row_splits_dtype(tf.int64)
 

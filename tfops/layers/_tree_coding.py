@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops import raw
-from tfops._keras.base import for_layer, register
+from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.shapes import Shape
 from tfops._keras.tree_layer import TreeLayer, as_matrix
@@ -31,6 +31,8 @@ class TreeCoding(TreeLayer, FilterLayer):
     >>> tfops.layers.TreeCoding()([nodes, tf.ragged.constant([[-1, 0, 0], [-1]])]).shape
     TensorShape([2, None, 8])
     """
+
+    _arguments = ("validate",)
 
     def __init__(
         self,
@@ -67,27 +69,16 @@ class TreeCoding(TreeLayer, FilterLayer):
         self._add_kernel_and_bias(shape, as_matrix(self.kernel_initializer))
         self.combination = self.add_weight(name="combination", shape=shape, initializer=_halves)
 
-    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        steps, links = self._trees(inputs, mask, self.kernel.shape[0])
-        with for_layer(training):
-            outputs = raw.tree_coding(
-                steps.rows,
-                filter=self.kernel,
-                bias=self.bias,
-                combination=self.combination,
-                activation=self.activation,
-                validate=self.validate,
-                **links,
-            )
-        self._penalise(outputs)
-        return steps.restore(outputs.values)
-
-    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
-        self._node_features(input_shape)
-        return tuple(input_shape[0])
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "validate": self.validate}
+    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.RaggedTensor:
+        return raw.tree_coding(
+            rows,
+            filter=self.kernel,
+            bias=self.bias,
+            combination=self.combination,
+            activation=self.activation,
+            validate=self.validate,
+            **links,
+        )
 
 
 def _halves(shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:

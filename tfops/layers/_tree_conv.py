@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from tfops import raw
 from tfops._core import checks
-from tfops._keras.base import for_layer, register
+from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.shapes import Shape
 from tfops._keras.tree_layer import TreeLayer, as_matrix
@@ -38,6 +40,8 @@ class TreeConv(TreeLayer, FilterLayer):
     >>> tfops.layers.TreeConv(16, activation="tanh")([nodes, parents]).shape
     TensorShape([2, None, 16])
     """
+
+    _arguments = ("units", "num_filters", "max_depth", "coefficients", "validate")
 
     def __init__(
         self,
@@ -83,29 +87,17 @@ class TreeConv(TreeLayer, FilterLayer):
         shape = (self._node_features(input_shape), 3, *self._outputs)
         self._add_kernel_and_bias(shape, as_matrix(self.kernel_initializer))
 
-    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        steps, links = self._trees(inputs, mask, self.kernel.shape[0])
-        with for_layer(training):
-            outputs = raw.ragged_tree_conv(
-                steps.rows,
-                filter=checks.weights("kernel", self.kernel, steps.rows.dtype),
-                max_depth=self.max_depth,
-                coefficients=self.coefficients,
-                validate=self.validate,
-                **links,
-            )
-        return steps.restore(self._activate(outputs, training).flat_values)
+    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.RaggedTensor:
+        outputs = raw.ragged_tree_conv(
+            rows,
+            filter=checks.weights("kernel", self.kernel, rows.dtype),
+            max_depth=self.max_depth,
+            coefficients=self.coefficients,
+            validate=self.validate,
+            **links,
+        )
+        return self._activate(outputs)
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         self._node_features(input_shape)
         return (*input_shape[0][:2], *self._activated(self._outputs).shape[1:])
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "units": self.units,
-            "num_filters": self.num_filters,
-            "max_depth": self.max_depth,
-            "coefficients": self.coefficients,
-            "validate": self.validate,
-        }

@@ -1,11 +1,11 @@
 """Passing features down a tree, as a layer."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from tfops import raw
-from tfops._keras.base import for_layer, register
-from tfops._keras.shapes import Shape
+from tfops._keras.base import register
 from tfops._keras.tree_layer import TreeLayer
 
 
@@ -21,13 +21,5 @@ class TreeParent(TreeLayer):
     [[[0.0], [1.0], [2.0]]]
     """
 
-    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        steps, links = self._trees(inputs, mask)
-        with for_layer(training):
-            outputs = raw.tree_parent(steps.rows, **links)
-        self._penalise(outputs)
-        return steps.restore(outputs.values)
-
-    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
-        self._node_features(input_shape)
-        return tuple(input_shape[0])
+    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.RaggedTensor:
+        return raw.tree_parent(rows, **links)

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
+import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
-from tfops._keras.base import for_layer, register
+from tfops._keras.base import register
 from tfops._keras.shapes import Shape
+from tfops._keras.step_layer import RowLayer
 from tfops._keras.tree_layer import TreeLayer
 from tfops._ops.tree.pool import POOL_TYPES, check_top_fraction
 
 
 @register
-class TreePool(TreeLayer):
+class TreePool(RowLayer, TreeLayer):
     """Reduce each tree or forest to one vector. `raw.tree_pool` defines the parts.
 
     Args:
@@ -33,7 +34,7 @@ class TreePool(TreeLayer):
     [[2.0]]
     """
 
-    _uses_up_mask = True
+    _arguments = ("pool_type", "top_fraction", "pad_value")
 
     def __init__(
         self,
@@ -48,28 +49,10 @@ class TreePool(TreeLayer):
         self.top_fraction = check_top_fraction(top_fraction)
         self.pad_value = checks.number("pad_value", pad_value)
 
-    def call(self, inputs: Sequence[Any], mask: Any = None, training: bool | None = None) -> Any:
-        steps, links = self._trees(inputs, mask)
-        with for_layer(training):
-            outputs = raw.tree_pool(steps.rows, **links, **self._options())
-        self._penalise(outputs)
-        return outputs
-
-    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> None:
-        return None
+    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.Tensor:
+        options = {name: getattr(self, name) for name in self._arguments}
+        return raw.tree_pool(rows, **links, **options)
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         features = self._node_features(input_shape)
         return (input_shape[0][0], features * (3 if self.pool_type == "three_way" else 1))
-
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        spec = super().compute_output_spec(inputs)
-        return keras.KerasTensor(spec.shape, spec.dtype)
-
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("pool_type", "top_fraction", "pad_value")}
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._options()}

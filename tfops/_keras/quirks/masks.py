@@ -1,15 +1,9 @@
 """Reading and passing on masks where Keras doesn't."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import keras
-
-from tfops._keras.quirks.copying import is_graph
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.wrapper import Proxy
 
 
 class _MaskReader(keras.Layer):
@@ -76,30 +70,6 @@ def fit_masks(layer: keras.Layer, arguments: dict[str, Any]) -> None:
         query, value, *key = arguments.get("mask") or (None, None)
         if value is not None:
             arguments["mask"] = [query, value[:, None], *key]
-
-
-def pass_masks_on(layer: keras.Layer) -> None:
-    """Keras 3.16's recurrent layers compute their output's mask, but say that they don't."""
-    for _, x in walk(layer):
-        if _is_recurrent(x):
-            x.supports_masking = True
-
-
-def _is_recurrent(layer: keras.Layer) -> bool:
-    if isinstance(layer, Proxy):
-        return _is_recurrent(layer.layer)
-    return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
-
-
-@contextlib.contextmanager
-def without_mask_warning(layer: keras.Layer) -> Iterator[None]:
-    """Keras 3.16 warns that a model doesn't support masking, though its layers get the mask."""
-    supported = layer.supports_masking
-    layer.supports_masking = supported or isinstance(layer, keras.Sequential) or is_graph(layer)
-    try:
-        yield
-    finally:
-        layer.supports_masking = supported
 
 
 def comes_later(x: Any) -> bool:

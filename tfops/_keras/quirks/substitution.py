@@ -15,17 +15,12 @@ class Substitution(keras.StatelessScope):
     """A scope in which some variables read as other values.
 
     A plain `StatelessScope` also swallows assignments, which freezes dropout seeds and RNN state,
-    drops activity losses and hides an enclosing scope. This one passes all three through. With no
-    enclosing scope to take them, the losses wait in `losses`.
+    drops activity losses and hides an enclosing scope. This one passes on the assignments, shows
+    the enclosing scope, and keeps the losses in `losses` for the wrapper to add as its own.
     """
 
     def __init__(self, values: Iterable[tuple[keras.Variable, tf.Tensor]]) -> None:
-        super().__init__(values, initialize_variables=False)
-
-    def __enter__(self) -> "Substitution":
-        super().__enter__()
-        self.collect_losses = self.original_scope is None or self.original_scope.collect_losses
-        return self
+        super().__init__(values, collect_losses=True, initialize_variables=False)
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         value = super().get_current_value(variable)
@@ -42,17 +37,12 @@ class Substitution(keras.StatelessScope):
             self.__enter__()
 
     def add_loss(self, loss: tf.Tensor) -> None:
-        if self.original_scope is None:
-            super().add_loss(loss)
-        else:
-            self.original_scope.add_loss(loss)
+        # A copy: a layer reports the very tensors that it added, and this one is the wrapper's.
+        self.losses.append(tf.identity(loss))
 
 
 class OnlyIf(Substitution):
-    """A scope whose losses, and assignments to floats, count only if `condition` is true.
-
-    The losses always wait in `losses`: a layer only reports the very tensors that it added.
-    """
+    """A scope whose losses, and assignments to floats, count only if `condition` is true."""
 
     def __init__(self, condition: tf.Tensor) -> None:
         super().__init__([])
