@@ -1,6 +1,7 @@
 import gc
 import os
 import types
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -18,6 +19,16 @@ tf.config.experimental.enable_tensor_float_32_execution(False)
 tf.debugging.disable_traceback_filtering()  # which wraps every op that is traced
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every combination of the test axes")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
+        items[:] = [x for x in items if not x.get_closest_marker("full")]
+
+
 def pytest_collection_finish():
     """Tracing makes millions of objects, so the collector would keep searching all the modules."""
     gc.freeze()
@@ -26,7 +37,21 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _seed():
-    keras.utils.set_random_seed(0)
+    """Seed all but TensorFlow, which would drop its cached kernels."""
+    with mock.patch("tensorflow.random.set_seed"):
+        keras.utils.set_random_seed(0)
+
+
+@pytest.fixture
+def op_by_op(request, monkeypatch):
+    """Run eager calls of tfops without tracing them, which is most of the time of a small test.
+
+    It is for tests of values. The conformance tests show that the traced graphs agree, and
+    `--full` traces everything.
+    """
+    compiled = "xla" in request.fixturenames and request.getfixturevalue("xla")
+    if not (compiled or request.config.getoption("--full")):
+        monkeypatch.setattr(tf.config, "functions_run_eagerly", lambda: True)
 
 
 @pytest.fixture
@@ -37,11 +62,9 @@ def policy(request):
     keras.config.set_dtype_policy("float32")
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(True, marks=pytest.mark.slow), False], ids=["xla", "plain"]
-)
+@pytest.fixture
 def xla(request):
-    """Run the test with every kernel compiled, and again with none."""
+    """Run the test with every kernel compiled or with none, as the parameter says."""
     with set_xla(request.param):
         yield request.param
 

@@ -11,7 +11,10 @@ from tests.helpers import normal, rows
 from tfops import check_rows
 from tfops.layers import OnPadded, PerStep, SequenceConv, SequencePool, SpectralNorm, ToPadded
 
-pytestmark = pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
+pytestmark = [
+    pytest.mark.usefixtures("op_by_op"),
+    pytest.mark.filterwarnings("ignore:Layer .*does not support masking"),
+]
 
 X = rows([3, 0, 6, 1], 4)
 IDS = np.array([[1, 2, 0, 0], [3, 1, 2, 4], [2, 0, 0, 0]])
@@ -90,10 +93,8 @@ def test_added_zeros_show_a_layer_that_ignores_the_mask():
 
 
 def test_the_path_leads_into_nested_models():
-    inner = on_padded(
-        lambda x: L.Dense(2)(keras.ops.sum(L.Dense(2, bias_initializer="ones")(x), 1))
-    )
-    inner.operations[2].name, inner.name = "total", "inner"
+    total = L.Lambda(lambda x: tf.reduce_sum(x, 1), name="total")
+    inner = on_padded(lambda x: L.ReLU()(total(L.Dense(2, bias_initializer="ones")(x))), "inner")
     with pytest.raises(ValueError, match="layer `inner/total`"):
         check_rows(on_rows(lambda x: inner(ToPadded()(x))), X)
 

@@ -34,6 +34,7 @@ from tfops.layers import (
 )
 
 pytestmark = [
+    pytest.mark.usefixtures("op_by_op"),
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:Statistics for quantized inputs"),
 ]
@@ -111,27 +112,17 @@ def to_litert(path, **options):
     return Interpreter(model_content=converter.convert())
 
 
-@pytest.fixture(scope="module", params=CASES)
-def export(request, tmp_path_factory):
-    """A case's name, the path of its export, its inputs and its outputs."""
-    keras.utils.set_random_seed(0)
-    path = tmp_path_factory.mktemp(request.param)
-    return request.param, path, *exported(request.param, path)
-
-
-def test_litert_with_builtins_only(export):
-    case, path, inputs, expected = export
-    interpreter = to_litert(path)
+@pytest.mark.parametrize("case", CASES)
+def test_litert_with_builtins_only_and_onnx(case, tmp_path):
+    inputs, expected = exported(case, tmp_path)
+    interpreter = to_litert(tmp_path)
     found = interpreter.get_signature_runner()(**inputs)
     for name, value in expected.items():
         assert_close(found[name], value)
     if case.startswith("shuffle"):
         assert max(len(tensor["shape"]) for tensor in interpreter.get_tensor_details()) == 4
 
-
-def test_onnx(export):
-    _, path, inputs, expected = export
-    loaded = tf.saved_model.load(path)
+    loaded = tf.saved_model.load(tmp_path)
     signature = loaded.signatures["serving_default"]
     specs = signature.structured_input_signature[1]
     function = tf.function(lambda *x: signature(**dict(zip(specs, x, strict=True))))

@@ -9,6 +9,8 @@ from tests.helpers import assert_close, normal, plain, rows, serve_without_tfops
 from tfops import export_saved_model
 from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm, TreeConv
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 IDS = tf.ragged.constant([[1, 2, 3], [], [4, 0, 1, 2]])
 
 

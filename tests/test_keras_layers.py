@@ -11,6 +11,8 @@ from keras import layers as L
 from tests.helpers import KERAS_3_9, ROOT, as_list, assert_close, rows
 from tfops.layers import OnPadded, PerStep, SequencePool, ToPadded
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 X = rows([3, 1, 5], 4)
 IDS = X.with_values(tf.range(9) % 8)
 WORDS = X.with_values(tf.constant(list("abcabcabc")))

@@ -7,6 +7,8 @@ from tests.helpers import assert_close, normal, rows
 from tfops import PerStepLoss, PerStepMetric
 from tfops.layers import PerStep, SequenceConv
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 LABELS = tf.ragged.constant([[0, 2, 1], [], [1]])
 LOGITS = rows([3, 0, 1], 3)
 EACH = tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS.values, LOGITS.values).numpy()

@@ -10,6 +10,8 @@ from tests.helpers import as_list, assert_close, normal, rows
 from tests.raw.test_paddle import CASES
 from tfops import layers, raw
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 
 def recorded(op, keep=lambda case: True, every=1):
     names = [name for name, case in CASES.items() if name.startswith(op) and keep(case)]

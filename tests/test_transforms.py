@@ -8,6 +8,8 @@ from tests.helpers import assert_close, normal, run_python
 from tfops import add_spectral_norm, remove_spectral_norm
 from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 X = normal(5, 3, 4)
 
 

@@ -18,6 +18,8 @@ from spacy.vocab import Vocab
 import tfops
 from tfops import trees
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 # A parent after its child, and a second root.
 FOREST = trees.Tree("abcdef", [2, 2, -1, 0, -1, 0])
 DOC = Doc(

@@ -15,6 +15,8 @@ from tests.helpers import assert_close, flat, normal, rows
 from tfops import raw
 from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm, TreeConv
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 Invalid = tf.errors.InvalidArgumentError
 MILLION = 10**6
 

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfops
+from tests.axes import COMPILED, PLAIN, added
 from tests.helpers import assert_close, normal, rows
 from tfops import raw
 from tfops._core.blocks import SIZES
@@ -19,8 +20,8 @@ def tree(x, filter):
 
 
 OPS = {
+    "grouped": lambda x, filter: raw.sequence_conv(x, filter[:6], groups=2).values,  # plain too
     "conv": lambda x, filter: raw.sequence_conv(x, filter, context_stride=2).values,
-    "grouped": lambda x, filter: raw.sequence_conv(x, filter[:6], groups=2).values,
     "tree": tree,
     "max": lambda x, filter: raw.sequence_pool(x, "max") @ filter[:4],
     "average": lambda x, filter: raw.sequence_pool(x, "average") @ filter[:4],
@@ -28,7 +29,7 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize("name", OPS)
+@added(name=OPS, xla=[COMPILED, PLAIN])
 @pytest.mark.slow
 def test_blocks_agree_with_one_pass(name, xla):
     def step(x):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
+from tests.axes import added, only
 from tests.conformance.layers import PARENTS
 from tfops.layers import (
     PerStep,
@@ -30,7 +31,7 @@ def train_and_discard():
     return [weakref.ref(weight.value.handle) for weight in model.weights]
 
 
-@pytest.mark.usefixtures("xla")
+@added(xla=only([True, False], bool))
 @pytest.mark.slow
 def test_a_discarded_model_frees_its_weights():
     handles = train_and_discard()

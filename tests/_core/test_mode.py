@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers as L
 
 import tfops
-from tests.helpers import assert_close, compiled_kernels, normal, rows, run_python, set_xla
+from tests.helpers import assert_close, compiled_kernels, normal, rows, set_xla
 from tfops import raw
 from tfops._core import mode
 from tfops.layers import SequenceConv, SequencePool, ShuffleChannel, SpectralNorm
@@ -75,12 +75,6 @@ def test_the_variable(monkeypatch):
     monkeypatch.setenv("TFOPS_XLA", "yes")
     with pytest.raises(ValueError, match=r"`TFOPS_XLA` must be 1, 0 or auto.*'yes'"):
         mode._from_environment()
-
-
-@pytest.mark.slow
-def test_the_variable_gives_the_first_value():
-    code = "from tfops._core import mode; print(mode.current().xla)"
-    assert run_python("-c", code, TFOPS_XLA="0").stdout.split() == ["False"]
 
 
 @pytest.mark.parametrize("jit", [True, False])

@@ -156,6 +156,8 @@ SAMPLES = [
         _padded(3, 4, 2),
     ),
 ]
+# The samples whose layers do work of their own, beyond one call into raw.
+BEYOND_RAW = {"conv", "conv_padded", "tree_edges", "per_step", "to_ragged", "on_padded", "spectral"}
 OPERATOR = next(sample for sample in SAMPLES if sample.name == "spectral_operator")
 
 InvalidArgument = tf.errors.InvalidArgumentError

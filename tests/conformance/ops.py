@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests import helpers, references
+from tests.axes import only
 from tfops import raw
 
 normal = functools.partial(helpers.normal, dtype="float64")
@@ -183,6 +184,11 @@ SAMPLES = [
         "sequence_window_pool", "max", SEQUENCES, {"pool_size": 3, "strides": 2, "padding": "same"}
     ),
     Call("sequence_window_pool", "mean", SEQUENCES, {"strides": 1, "pool_type": "mean"}),
+    # A stride beyond the window's size makes a pool gather, as it does when compiled.
+    *(
+        Call("sequence_window_pool", f"{kind}-apart", SEQUENCES, {"strides": 3, "pool_type": kind})
+        for kind in ("max", "mean")
+    ),
     Call("sequence_top_k", "three", SEQUENCES, {"k": 3, "pad_value": -2.0}),
     Call("sequence_softmax", "steps", SEQUENCES),
     Call("sequence_expand", "rows", {"x": normal(5, 3), "y": SEQUENCES["x"]}, constants=("y",)),
@@ -200,6 +206,20 @@ SAMPLES = [
     Call("reshape", "rows", {"x": rows([2, 0, 1], 6)}, {"shape": [0, -1, 2]}),
     Call("reshape", "dense", {"x": rows([2, 0, 1], 6)}, {"shape": [-1, 2]}),
 ]
+# A sample whose backward pass differs from another's only in its indices or constants.
+REPEATS = {
+    "spectral_norm": ("middle", "last", "axes", "tolerance"),
+    "sequence_conv": ("strided", "valid", "same"),
+    "sequence_pool": ("sum", "sqrt", "last"),
+    "ragged_tree_conv": ("paper",),
+    "tree_pool": ("root",),
+    "reshape": ("dense",),
+}
+# One sample for each backward pass. The first also stands for the others on every further axis.
+BACKWARDS = only(
+    sorted(SAMPLES, key=lambda call: call.op != "sequence_conv"),
+    lambda call: call.label not in REPEATS.get(call.op, ()),
+)
 # These give integers, and so have no gradient.
 COUNTING = [Call("sequence_positions", "steps", SEQUENCES)]
 

@@ -22,6 +22,8 @@ from tests.conformance.record import (
 )
 from tests.helpers import assert_close, run_python
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 
 @pytest.mark.parametrize("sample", [*SAMPLES, TAGGER], ids=str)
 def test_golden_model(sample):
@@ -88,8 +90,9 @@ print("START", file=sys.stderr, flush=True)
 import tfops
 print("END", file=sys.stderr, flush=True)
 assert state() == before
+assert tfops._core.mode._xla is False  # from the variable
 tf.config.threading.set_intra_op_parallelism_threads(1)  # fails once TensorFlow has started
 """
-    result = run_python("-c", script)
+    result = run_python("-c", script, TFOPS_XLA="0")
     assert result.stdout == ""
     assert "START\nEND\n" in result.stderr

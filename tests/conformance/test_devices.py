@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+from tests.axes import added, only
 from tests.conformance import layers, ops
 from tests.conformance.placement import copies
 from tests.conformance.test_ops import assert_all_close, reference_step, step
@@ -56,8 +57,7 @@ def test_the_check_can_fail():
 
 
 @needs_registry
-@pytest.mark.parametrize("call", ops.SAMPLES, ids=str)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@added(call=ops.BACKWARDS, dtype=["float16", "float32"])
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu")
 def test_ops_stay_on_the_gpu(call, dtype):
@@ -71,7 +71,7 @@ def test_ops_stay_on_the_gpu(call, dtype):
 
 
 @needs_registry
-@pytest.mark.parametrize("sample", layers.SAMPLES, ids=str)
+@added(sample=only(layers.SAMPLES, lambda x: x.name in layers.BEYOND_RAW))
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.slow
 def test_layers_stay_on_the_gpu(sample):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from tests.axes import added, only
 from tests.conformance.layers import SAMPLES
 from tests.helpers import KERAS_3_9, assert_close, flat, rows, set_xla
 
@@ -87,7 +88,7 @@ def test_masked_nan_agrees_with_ragged(name, lengths, before, after):
         assert_close(*pair)
 
 
-@each_layer
+@added(name=only(RAGGED, lambda name: name in ("conv", "tree")))  # `test_ops.py` compiles each op
 @quick
 @given(lengths=lengths)
 @pytest.mark.slow
@@ -113,14 +114,12 @@ def test_a_traced_training_step_agrees_with_eager_calls(name):
             assert_close(*pair, 1e-4)
 
 
-@each_layer
-@pytest.mark.parametrize(
-    ("policy", "tolerance"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.05)]
-)
+@added(name=RAGGED, half=["mixed_float16", "mixed_bfloat16"])
 @settings(quick, max_examples=2)
 @given(lengths=st.lists(st.integers(1000, 3000), min_size=4, max_size=6))
 @pytest.mark.slow
-def test_half_precision_tracks_float32_on_long_batches(name, policy, tolerance, lengths):
+def test_half_precision_tracks_float32_on_long_batches(name, half, lengths):
+    policy, tolerance = half, 0.01 if half == "mixed_float16" else 0.05
     if (name, policy) == ("per_step", "mixed_bfloat16"):
         pytest.xfail("on a CPU, Keras's Dense sums its own bias gradient in bfloat16")
     if name == "to_ragged" and KERAS_3_9:
@@ -130,8 +129,8 @@ def test_half_precision_tracks_float32_on_long_batches(name, policy, tolerance, 
     # its last bits, and the one that leaves is below the range of float16.
     scale = 64 if name == "softmax" else 1
     layers = (built(name, policy), built(name))
-    half, full = (run(layer, name, x, lengths, scale=scale) for layer in layers)
-    for found, expected in zip(half, full, strict=True):
+    narrow, wide = (run(layer, name, x, lengths, scale=scale) for layer in layers)
+    for found, expected in zip(narrow, wide, strict=True):
         found, expected = (np.asarray(flat(y)).astype("float64") for y in (found, expected))
         assert np.linalg.norm(found - expected) <= tolerance * np.linalg.norm(expected)
 

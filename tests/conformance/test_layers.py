@@ -10,10 +10,13 @@ import pytest
 import tensorflow as tf
 
 import tfops
-from tests.conformance.layers import BAD_LAYERS, SAMPLES
-from tests.helpers import assert_close, flat, plain, serve_without_tfops
+from tests.axes import added, only
+from tests.conformance.layers import BAD_LAYERS, BEYOND_RAW, SAMPLES
+from tests.helpers import assert_close, flat
 
-each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
+each_sample = added(sample=SAMPLES)
+# The layer with the most state stands for the others on every further axis.
+AXIS = sorted(SAMPLES, key=lambda sample: sample.name != "spectral_ragged")
 
 
 def test_every_layer_has_a_sample():
@@ -28,8 +31,7 @@ def test_config(sample):
     assert keras.saving.deserialize_keras_object(config).get_config() == layer.get_config()
 
 
-@each_sample
-@pytest.mark.parametrize("way", ["keras", "weights", "pickle", "clone"])
+@added(sample=AXIS, way=["keras", "weights", "pickle", "clone"])
 @pytest.mark.slow
 def test_round_trip(sample, way, tmp_path):
     model = sample.model()
@@ -51,10 +53,7 @@ def test_round_trip(sample, way, tmp_path):
     assert_close(copy(sample.inputs()), model(sample.inputs()), 0)
 
 
-@each_sample
-@pytest.mark.parametrize(
-    "policy", ["float32", "float64", "float16", "mixed_float16", "mixed_bfloat16"], indirect=True
-)
+@added(sample=AXIS, policy=["mixed_float16", "mixed_bfloat16", "float16", "float64"])
 @pytest.mark.slow
 def test_symbolic_output_and_values_under_each_policy(sample, policy):
     model = sample.model()
@@ -65,12 +64,6 @@ def test_symbolic_output_and_values_under_each_policy(sample, policy):
     else:
         assert tuple(output.shape)[1:] == model.output.shape[1:]
     assert {weight.dtype for weight in model.trainable_weights} <= {policy.variable_dtype}
-    if policy.name == "float32":  # Keras's own cast of the input forgets the flag
-        assert model.output.ragged == isinstance(output, tf.RaggedTensor)
-        shapes = keras.tree.map_structure(lambda x: x.shape, model.layers[-1].input)
-        if sample.name == "to_ragged" and isinstance(shapes, list):  # Keras 3.9 lists the mask too
-            shapes = shapes[0]
-        assert tuple(model.layers[-1].compute_output_shape(shapes)) == model.output.shape
 
     keras.config.set_dtype_policy("float32")
     exact = sample.model()
@@ -98,8 +91,10 @@ class Subclassed(keras.Model):
         return tf.reduce_sum(tf.reshape(y + y * y / 8, [tf.shape(y)[0], -1]), 1, keepdims=True)
 
 
-@pytest.mark.parametrize("sample", [s for s in SAMPLES if not s.dtype], ids=str)
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"], indirect=True)
+@added(
+    sample=only([s for s in AXIS if not s.dtype], lambda s: s is AXIS[0] or s.name in BEYOND_RAW),
+    policy=["mixed_float16", "float32"],
+)
 @pytest.mark.slow
 def test_fit_step(sample, policy):
     model = Subclassed(sample)
@@ -113,26 +108,17 @@ def test_fit_step(sample, policy):
         assert not np.array_equal(weight.numpy(), old), weight.path
 
 
-@pytest.mark.slow
-def test_saved_models_run_in_a_fresh_process(tmp_path):
-    jobs, expected = [], []
-    for sample in SAMPLES:
-        model = sample.model()
-        tfops.export_saved_model(model, tmp_path / sample.name)
-        inputs = {k: v for pair in sample.named_inputs().items() for k, v in plain(*pair).items()}
-        jobs.append((tmp_path / sample.name, inputs))
-        expected.append(plain("output_0", model(sample.inputs())))
-    for found, wanted in zip(serve_without_tfops(jobs, tmp_path), expected, strict=True):
-        assert found.keys() == wanted.keys()
-        for name, value in wanted.items():
-            assert_close(found[name], value)
-
-
 @each_sample
-def test_empty_batch(sample):
+def test_the_declared_form_and_an_empty_batch(sample):
     model = sample.model()
-    empty = keras.tree.map_structure(lambda x: x[:0], sample.inputs())
-    assert flat(model(empty)).shape[0] == 0
+    output = model(keras.tree.map_structure(lambda x: x[:0], sample.inputs()))
+    assert flat(output).shape[0] == 0
+    assert output.dtype.name == model.output.dtype == (sample.dtype or "float32")
+    assert model.output.ragged == isinstance(output, tf.RaggedTensor)
+    shapes = keras.tree.map_structure(lambda x: x.shape, model.layers[-1].input)
+    if sample.name == "to_ragged" and isinstance(shapes, list):  # Keras 3.9 lists the mask too
+        shapes = shapes[0]
+    assert tuple(model.layers[-1].compute_output_shape(shapes)) == model.output.shape
 
 
 @pytest.mark.parametrize("case", BAD_LAYERS, ids=lambda case: case[1])

@@ -9,21 +9,22 @@ import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism
 
 import tfops
-from tests.conformance.ops import BAD_ARGUMENTS, BAD_TREES, BAD_VALUES, COUNTING, SAMPLES
-from tests.helpers import assert_close, differences, flat, normal
+from tests.axes import PLAIN, XLA, added, only
+from tests.conformance.ops import (
+    BACKWARDS,
+    BAD_ARGUMENTS,
+    BAD_TREES,
+    BAD_VALUES,
+    COUNTING,
+    SAMPLES,
+    Call,
+)
+from tests.helpers import assert_close, differences, flat, normal, set_xla
 from tfops._ops.conv import MULTIPLY_FIRST
 
-pytestmark = pytest.mark.usefixtures("xla")
-
-each_sample = pytest.mark.parametrize("call", SAMPLES, ids=str)
-# One sample for each path through the kernels, where more would only repeat the same plumbing.
-REPEATS = {"middle", "tolerance", "axes", "valid", "average", "sqrt", "edges", "dense", "root"}
-each_kernel = pytest.mark.parametrize(
-    "call", [c for c in SAMPLES if c.label not in REPEATS], ids=str
-)
-
-# For a test that overrides `set_xla`, and so would run the same graph under either setting.
-overrides_xla = pytest.mark.parametrize("xla", [True], ids=["xla"], indirect=True)
+each_backward = added(call=BACKWARDS, xla=XLA)
+# For what the core does alike for every op.
+CORE = only(SAMPLES, lambda call: call.label in ("first", "centred", "max", "paper"))
 
 
 def step(call):
@@ -64,7 +65,7 @@ def assert_all_close(found, expected, tolerance=1e-7):
 
 
 def test_the_shorter_list_keeps_a_convolution_that_multiplies_first():
-    kept = [c.arguments for c in SAMPLES if c.op == "sequence_conv" and c.label not in REPEATS]
+    kept = [c.arguments for c in BACKWARDS if isinstance(c, Call) and c.op == "sequence_conv"]
     assert any(MULTIPLY_FIRST * x["filter"].shape[1] <= x["x"].values.shape[1] for x in kept)
 
 
@@ -73,8 +74,7 @@ def test_every_op_has_samples_and_bad_calls():
         assert {call.op for call in table} == set(tfops.raw.__all__)
 
 
-@pytest.mark.parametrize("call", SAMPLES + COUNTING, ids=str)
-@pytest.mark.parametrize("ints", ["int32", "int64"])
+@added(call=COUNTING + SAMPLES, ints=["int32", "int64"], xla=XLA)
 def test_output(call, ints):
     leaves = call.leaves(ints=ints)
     result = call(*leaves)
@@ -83,13 +83,15 @@ def test_output(call, ints):
         assert result.row_splits.dtype == ints
 
 
-@each_sample
+@pytest.mark.parametrize("call", SAMPLES, ids=str)
+@added(xla=XLA)
 def test_first_order(call):
     leaves = call.leaves()
     assert_all_close(step(call)(*leaves), reference_step(call, leaves))
 
 
-@each_kernel
+@added(call=BACKWARDS)
+@added(xla=XLA)
 def test_a_nan_shows_in_every_output_that_reads_it(call):
     """XLA's maximum, for one, skips NaN."""
     leaves = call.leaves()
@@ -103,7 +105,7 @@ def test_a_nan_shows_in_every_output_that_reads_it(call):
     assert np.isnan(found[reads[:, entry]]).all()
 
 
-@each_kernel
+@each_backward
 @pytest.mark.slow
 def test_second_order(call):
     leaves, sources = call.leaves(), call.sources()
@@ -125,7 +127,7 @@ def test_second_order(call):
     assert_all_close(map(tf.convert_to_tensor, found), expected, 1e-6)
 
 
-@each_kernel
+@each_backward
 @pytest.mark.slow
 def test_jacobian(call):
     leaves = call.leaves()
@@ -136,7 +138,7 @@ def test_jacobian(call):
     assert_all_close(tape.jacobian(output, sources), reference_jacobians(call, leaves))
 
 
-@each_kernel
+@each_backward
 @pytest.mark.slow
 def test_tape_outside_vectorized_map(call):
     leaves = call.leaves()
@@ -148,7 +150,7 @@ def test_tape_outside_vectorized_map(call):
     assert_close(tf.convert_to_tensor(tape.gradient(loss, batch)), np.stack(expected), 1e-10)
 
 
-@each_kernel
+@each_backward
 @pytest.mark.slow
 def test_forward_mode(call):
     leaves = call.leaves()
@@ -163,18 +165,16 @@ def test_forward_mode(call):
     assert_close(accumulator.jvp(output), expected, 1e-7)
 
 
-@each_sample
-@pytest.mark.parametrize("shapes", ["known", "unknown"])
+@added(call=BACKWARDS, shapes=["unknown", "known"], xla=XLA)
 @pytest.mark.slow
 def test_a_graph_agrees(call, shapes):
-    leaves = call.leaves()
+    leaves = call.leaves(ints="int32")
     signature = call.specs(leaves) if shapes == "unknown" else None
     function = tf.function(step(call), signature, autograph=False)
-    assert_all_close(function(*leaves), step(call)(*leaves), 1e-12)
+    assert_all_close(function(*leaves), step(call)(*call.leaves()), 1e-12)
 
 
-@each_sample
-@overrides_xla
+@added(call=BACKWARDS, xla=[PLAIN])
 @pytest.mark.slow
 def test_a_callers_xla_agrees(call):
     leaves = call.leaves()
@@ -182,35 +182,34 @@ def test_a_callers_xla_agrees(call):
     assert_all_close(function(*leaves), step(call)(*leaves), 1e-12)
 
 
-@each_sample
-@overrides_xla
+@added(call=BACKWARDS, way=["eager", "graph"])
 @pytest.mark.slow
-def test_without_xla_agrees(call):
-    leaves = call.leaves()
-    expected = step(call)(*leaves)
-    with tfops.without_xla():
-        for function in (step(call), tf.function(step(call), call.specs(leaves), autograph=False)):
-            assert_all_close(function(*leaves), expected, 1e-12)
+def test_without_xla_agrees(call, way):
+    leaves, function = call.leaves(), step(call)
+    with set_xla(False):
+        expected = function(*leaves)
+    if way == "graph":
+        function = tf.function(function, call.specs(leaves), autograph=False)
+    with set_xla(True), tfops.without_xla():
+        assert_all_close(function(*leaves), expected, 1e-12)
 
 
-@each_kernel
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 2e-2), ("bfloat16", 1.5e-1)]
-)
+@added(call=BACKWARDS, dtype=["float16", "bfloat16", "float32"], xla=XLA)
 @pytest.mark.slow
-def test_dtypes(call, dtype, tolerance):
+def test_dtypes(call, dtype):
+    tolerance = {"float32": 1e-5, "float16": 2e-2, "bfloat16": 1.5e-1}[dtype]
     leaves = call.leaves(dtype)
     found = step(call)(*leaves)
     assert {x.dtype.name for x in found} == {dtype}
     assert_all_close(found, reference_step(call, leaves), tolerance)
 
 
-@each_kernel
-@pytest.mark.parametrize(
-    "convert",
-    [np.array, tf.Variable, lambda x: keras.Variable(x, dtype=x.dtype)],
-    ids=["numpy", "tf", "keras"],
-)
+def keras_variable(x):
+    return keras.Variable(x, dtype=x.dtype)
+
+
+@added(call=BACKWARDS, xla=XLA)
+@added(convert=[np.array, tf.Variable, keras_variable])
 @pytest.mark.slow
 def test_arrays_and_variables(call, convert):
     leaves = call.leaves()
@@ -224,7 +223,7 @@ def test_arrays_and_variables(call, convert):
         assert_all_close(tape.gradient(loss, [given[i] for i in call.sources()]), expected[1:], 0)
 
 
-@each_kernel
+@each_backward
 @pytest.mark.slow
 def test_indexed_slices_from_upstream(call):
     leaves = call.leaves()
@@ -239,7 +238,7 @@ def test_indexed_slices_from_upstream(call):
     assert_close(found, gradient(leaves[0], lambda y: tf.stack([y[1], y[0], y[1]])), 1e-12)
 
 
-@each_kernel
+@added(call=CORE, xla=XLA)
 @pytest.mark.slow
 def test_repeats_exactly_from_several_threads(call):
     leaves = call.leaves("float32")
@@ -254,7 +253,8 @@ def test_repeats_exactly_from_several_threads(call):
             assert_all_close(found, wanted, 0)
 
 
-@each_kernel
+@each_backward
+@pytest.mark.slow
 def test_with_op_determinism(call):
     leaves = call.leaves("float32")
     expected = step(call)(*leaves)
@@ -267,7 +267,8 @@ def test_with_op_determinism(call):
     assert_all_close(first, expected, 1e-6)
 
 
-@each_kernel
+@added(call=CORE, xla=XLA)
+@pytest.mark.slow
 def test_inside_dataset_map(call):
     leaves = call.leaves()
     dataset = tf.data.Dataset.from_tensors(tuple(leaves)).map(lambda *x: call(*x))
@@ -282,13 +283,13 @@ def test_bad_arguments(call):
 
 
 @pytest.fixture(scope="module")
-def graphs(xla, tmp_path_factory):
+def graphs(tmp_path_factory):
     """A call's graph, as traced and as reloaded. Calls that differ only in values share them."""
     made = {}
 
-    def of(call):
+    def of(call, xla):
         specs = call.specs(call.raw_leaves())
-        key = repr((call.op, list(call.arguments), call.options, specs))
+        key = repr((call.op, list(call.arguments), call.options, specs, xla))
         if key not in made:
             module, path = tf.Module(), tmp_path_factory.mktemp("graph")
             module.run = tf.function(lambda *x: call.flat(*x), specs, autograph=False)
@@ -299,21 +300,24 @@ def graphs(xla, tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("call", BAD_VALUES, ids=str)
+@added(call=BAD_VALUES, xla=XLA)
 @pytest.mark.slow
-def test_bad_values(call, graphs):
+def test_bad_values(call, xla, graphs):
     leaves = call.raw_leaves()
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=call.message):
         call(*leaves)
-    for function in graphs(call):
+    for function in graphs(call, xla):
         with pytest.raises(tf.errors.InvalidArgumentError, match=call.message):
             function(*leaves)
 
 
-@pytest.mark.parametrize("call", BAD_TREES, ids=str)
-@overrides_xla
+COMPILED_CALLS = {}  # an op's bad calls differ only in their arrays
+
+
+@added(call=BAD_TREES)
 @pytest.mark.slow
 def test_bad_trees_give_nan_under_a_callers_xla(call):
-    result = tf.function(call.__call__, jit_compile=True, autograph=False)(*call.raw_leaves())
+    function = tf.function(call.__call__, jit_compile=True, autograph=False)
+    result = COMPILED_CALLS.setdefault(call.op, function)(*call.raw_leaves())
     assert np.isfinite(flat(result[:2])).all()
     assert np.isnan(result[2][0]).all()

@@ -3,16 +3,21 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from tests import references
+from tests.axes import XLA, added
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 
-pytestmark = pytest.mark.usefixtures("xla")
-
-quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+quick = settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 lengths = st.lists(st.integers(0, 9), max_size=6) | st.integers(55, 70).map(lambda n: [n, 0, 1, 2])
 
 
@@ -53,15 +58,16 @@ def assert_rows_are_independent(function, x):
             assert_close(found[1 - parity :: 2], expected[1 - parity :: 2], 0)
 
 
-@pytest.mark.parametrize(
-    ("size", "start", "stride", "dilation", "padded"),
-    [(3, -1, 1, 1, False), (2, -7, 1, 2, True), (4, 2, 3, 1, True), (3, -2, 2, 3, False)],
+@added(
+    window=[(4, 2, 3, 1, True), (3, -1, 1, 1, False), (2, -7, 1, 2, True), (3, -2, 2, 3, False)],
+    xla=XLA,
 )
 @quick
 @edge_cases
 @given(lengths=lengths)
 @pytest.mark.slow
-def test_sequence_conv(size, start, stride, dilation, padded, lengths):
+def test_sequence_conv(window, lengths):
+    size, start, stride, dilation, padded = window
     x, filter = rows(lengths, 3), normal(size * 3, 2)
     padding = normal(max(0, -start) + max(0, start + (size - 1) * dilation), 3) if padded else None
     options = {
@@ -78,7 +84,7 @@ def test_sequence_conv(size, start, stride, dilation, padded, lengths):
     assert_rows_are_independent(convolve, x)
 
 
-@pytest.mark.parametrize("kind", ["sum", "average", "sqrt", "max", "first", "last"])
+@added(kind=["max", "sum", "average", "sqrt", "first", "last"], xla=XLA)
 @quick
 @edge_cases
 @given(lengths=lengths)
@@ -90,12 +96,13 @@ def test_sequence_pool(kind, lengths):
     assert_rows_are_independent(lambda x: raw.sequence_pool(x, kind), x)
 
 
-@pytest.mark.parametrize(("depth", "coefficients"), [(2, "paper"), (5, "paddle")])
+@added(window=[(2, "paper"), (5, "paddle")], xla=XLA)
 @quick
 @example(parents=[])
 @given(parents=forests())
 @pytest.mark.slow
-def test_ragged_tree_conv(depth, coefficients, parents):
+def test_ragged_tree_conv(window, parents):
+    depth, coefficients = window
     x, filter = (
         rows([len(row) for row in parents], 2, dtype="float64"),
         normal(2, 3, 2, dtype="float64"),

@@ -10,9 +10,12 @@ import pytest
 import tensorflow as tf
 
 import tfops
+from tests.axes import full
 from tests.conformance.record import keeps_working
 from tests.conformance.releases import MODELS, RELEASES, interface, loose_objects, state
 from tests.helpers import assert_close, plain
+
+pytestmark = pytest.mark.usefixtures("op_by_op")
 
 
 def _version(text):
@@ -63,6 +66,7 @@ def test_model(path):
 
 
 @each_file("*.saved_model.zip")
+@full  # a SavedModel holds no code of ours, so only a new TensorFlow can break one
 @pytest.mark.slow
 def test_saved_model(path, tmp_path):
     shutil.unpack_archive(path, tmp_path)

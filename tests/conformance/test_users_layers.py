@@ -14,6 +14,8 @@ from tests.helpers import assert_close, flat, normal, rows
 from tfops._keras.quirks.sublayers import walk
 from tfops.layers import OnPadded, PerStep, SequenceConv, ShuffleChannel, SpectralNorm
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 X = rows([3, 0, 2], 4)
 IDS = np.array([[1, 2, 0, 0], [3, 1, 2, 4]])
 # What Keras itself records in any layer that is called.

@@ -19,6 +19,8 @@ from tfops.layers import (
     ToRagged,
 )
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 X = rows([3, 0, 1, 4], 4)
 NESTED = tf.RaggedTensor.from_row_lengths(X, [3, 0, 1])
 IDS = np.array([[1, 2, 3, 0], [0, 4, 0, 1]])

@@ -8,8 +8,11 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests import references
+from tests.axes import XLA, added
 from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows, run_python
 from tfops import layers, raw, without_xla
+
+pytestmark = pytest.mark.usefixtures("op_by_op")
 
 LENGTHS = [5, 0, 1, 12, 2, 7, 6]
 ALONE = {
@@ -73,7 +76,7 @@ for size in 3, 4, 9:
     run_python("-c", script, TFOPS_XLA="1")
 
 
-@pytest.mark.parametrize("length", [4, 3000])
+@added(length=[3000, 4], xla=XLA)
 def test_a_maximum_shows_nan_and_minus_infinity(length, xla):
     values = np.full((length, 2), -np.inf, "float32")
     values[[0, 3], 1] = np.nan

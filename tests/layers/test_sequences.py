@@ -19,6 +19,8 @@ from tests.helpers import (
 )
 from tfops.layers import PerStep, RaggedReshape, SequenceConv, SequencePool, TreeConv
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 LENGTHS = [5, 0, 1, 12, 2, 7, 6]
 
 
@@ -161,6 +163,7 @@ def test_per_step_passes_training_and_sees_only_real_steps():
 
 
 @pytest.mark.slow
+@pytest.mark.full  # the examples train, reload and serve these layers too
 def test_every_layer_trains_together_and_reloads(tmp_path):
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, 9, 48) * (np.arange(48) % 7 > 0)

@@ -14,6 +14,8 @@ from tests.layers.test_spectral_norm import dense, norm
 from tfops import measure_spectral_norms
 from tfops.layers import SpectralNorm
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 
 def with_spectrum(values, rows, columns):
     """Always on the same singular vectors."""

@@ -7,6 +7,8 @@ from keras import layers as L
 from tests.helpers import assert_close, differences, flat, normal, rows
 from tfops.layers import PerStep, SequenceConv, SpectralNorm, TreeConv
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 EYE = np.eye(2, dtype="float32")
 
 

@@ -8,6 +8,8 @@ from tests.conformance.layers import EDGES, PARENTS
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops.layers import SequencePool, TreeConv
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 
 def model_of(links, pool_type="average", mask_zero=True):
     ids = keras.Input((None,), dtype="int32")

@@ -12,6 +12,8 @@ from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 from tfops.layers import TreeCoding, TreeConv, TreeParent, TreePool
 
+pytestmark = pytest.mark.usefixtures("op_by_op")
+
 POOL_TYPES = ["max", "sum", "average", "mean", "sqrt", "root", "three_way"]
 LENGTHS = [9, 0, 1, 40, 2, 25]
 slow = pytest.mark.slow

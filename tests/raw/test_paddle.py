@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.axes import XLA, added
 from tfops import raw
 
-pytestmark = pytest.mark.usefixtures("xla")
+pytestmark = pytest.mark.usefixtures("op_by_op")
 
 CASES = collections.defaultdict(dict)
 with np.load(Path(__file__).parents[1] / "data" / "paddle.npz") as recorded:
@@ -22,7 +23,7 @@ def test_all_cases_are_there():
     assert len(CASES) == 126
 
 
-@pytest.mark.parametrize("name", CASES)
+@added(name=CASES, xla=XLA)
 @pytest.mark.slow
 def test_matches_paddle(name):
     arguments = dict(CASES[name])

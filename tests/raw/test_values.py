@@ -5,10 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests import references
+from tests.axes import XLA, added
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 
-pytestmark = pytest.mark.usefixtures("xla")
+# Extreme values are where compiled and plain arithmetic differ.
+pytestmark = [pytest.mark.usefixtures("xla"), pytest.mark.parametrize("xla", XLA, indirect=True)]
 
 
 @pytest.mark.parametrize("iterations", [1, 4])
@@ -70,9 +72,11 @@ def test_spectral_norm_does_not_overflow(dtype, entry):
     assert_close(result.weight, np.full((4, 4), 0.25))
 
 
-@pytest.mark.parametrize("dtype", ["float64", "int8", "uint16", "bool", "complex64", "str"])
-@pytest.mark.parametrize("data_format", ["channels_first", "channels_last"])
-@pytest.mark.parametrize("shape", [(2, 6), (1, 6, 2, 1, 6)])
+@added(
+    dtype=["float64", "int8", "uint16", "bool", "complex64", "str"],
+    data_format=["channels_last", "channels_first"],
+    shape=[(1, 6, 2, 1, 6), (2, 6)],
+)
 def test_shuffle_any_dtype_and_rank(dtype, data_format, shape):
     x = tf.constant((np.abs(normal(*shape, dtype="float64")) * 9 // 2).astype(dtype))
     expected = references.shuffle_channel(x.numpy(), 2, data_format)
