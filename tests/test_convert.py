@@ -10,8 +10,18 @@ from ai_edge_litert.interpreter import Interpreter
 from keras import layers as L
 
 import tfops
+from tests.axes import added, only
 from tests.conformance.layers import EDGES, PARENTS
-from tests.helpers import assert_close, normal, padded, plain, rows
+from tests.helpers import (
+    assert_close,
+    compiled_kernels,
+    normal,
+    padded,
+    plain,
+    rows,
+    saved_graph,
+    set_xla,
+)
 from tfops.layers import (
     OnPadded,
     PerStep,
@@ -99,7 +109,9 @@ def exported(case, path):
     for layer in make():
         y = layer(y)
     model = keras.Model(start, y)
-    tfops.export_saved_model(model, path)
+    with set_xla(True):
+        tfops.export_saved_model(model, path)
+    assert compiled_kernels(saved_graph(path)) == set()
     named = {
         k: v.numpy() for pair in zip("ab", tensors, strict=False) for k, v in plain(*pair).items()
     }
@@ -112,7 +124,11 @@ def to_litert(path, **options):
     return Interpreter(model_content=converter.convert())
 
 
-@pytest.mark.parametrize("case", CASES)
+# These add no op to the other cases.
+REPEATS = ("to_ragged", "tree_parent", "tree_edges")
+
+
+@added(case=only(CASES, lambda case: case not in REPEATS))
 def test_litert_with_builtins_only_and_onnx(case, tmp_path):
     inputs, expected = exported(case, tmp_path)
     interpreter = to_litert(tmp_path)
@@ -134,7 +150,7 @@ def test_litert_with_builtins_only_and_onnx(case, tmp_path):
 
 
 def test_the_padded_signature_in_litert(tmp_path):
-    exported("conv", tmp_path)
+    exported("positions", tmp_path)
     request = {name: x.numpy() for name, x in padded("a", SEQUENCES).items()}
     found = to_litert(tmp_path, signature_keys=["serving_padded"]).get_signature_runner()(**request)
     loaded = tf.saved_model.load(tmp_path)

@@ -64,6 +64,7 @@ def test_mirrored_fit_on_padded_batches():
     assert_replicas_agree(models[1])
 
 
+@pytest.mark.full  # the mirrored tests take the same path through tfops
 def test_two_worker_processes(on_one_device, tmp_path):
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]

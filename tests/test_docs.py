@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tfops
 from notebooks import run
+from tests.axes import added, only
 from tests.conformance.record import public
 from tests.helpers import ROOT
 
@@ -51,18 +52,28 @@ def test_links(page):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("path", run.NOTEBOOKS, ids=lambda path: path.stem)
-@pytest.mark.slow
-def test_notebook(path, monkeypatch):
-    def outputs(notebook):
-        return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
-    def figures(notebook):
-        return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
-    committed = nbformat.read(path, as_version=4)
+def figures(notebook):
+    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+NOTEBOOKS = {path.stem: path for path in run.NOTEBOOKS}
+
+
+@added(name=NOTEBOOKS)
+def test_a_committed_notebook_is_small_and_clean(name):
+    committed = nbformat.read(NOTEBOOKS[name], as_version=4)
     text = "".join(output.get("text", "") for output in outputs(committed))
     assert not re.search(r"site-packages|/tmp/|/home/|Warning|WARNING", text)
-    assert path.stat().st_size < 300_000
+    assert NOTEBOOKS[name].stat().st_size < 300_000
+
+
+@added(name=only(NOTEBOOKS, lambda name: name == "3_ragged_text"))
+@pytest.mark.slow
+def test_a_notebook_runs(name, monkeypatch):
     monkeypatch.setenv("TFOPS_QUICK", "1")
-    assert figures(run.execute(path)) == figures(committed) > 0
+    committed = nbformat.read(NOTEBOOKS[name], as_version=4)
+    assert figures(run.execute(NOTEBOOKS[name])) == figures(committed) > 0

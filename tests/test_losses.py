@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.axes import added, only
 from tests.helpers import assert_close, normal, rows
 from tfops import PerStepLoss, PerStepMetric
 from tfops.layers import PerStep, SequenceConv
@@ -79,7 +80,7 @@ def test_rows_must_match(arguments, message):
             function(*arguments)
 
 
-@pytest.mark.parametrize("padded", [False, True])
+@added(padded=only([True, False], bool))  # the example's tagger is ragged
 @pytest.mark.slow
 def test_a_tagger_trains_saves_and_resumes(padded, tmp_path):
     lengths = np.arange(40) % 7

@@ -61,9 +61,11 @@ def check_on_a_server(cases, directory, signature):
 
 @on_linux
 @pytest.mark.slow
-def test_every_kind_of_export_runs_with_xla_disabled(tmp_path):
+def test_every_kind_of_export_runs_with_xla_disabled(tmp_path, request):
+    """`test_convert.py` exports each op, so by default this takes each form of input and state."""
+    forms = ("conv", "conv_padded", "pool_nested", "per_step", "spectral_gru", "spectral_operator")
     cases = {plain: [], padded: []}
-    for sample in SAMPLES:
+    for sample in (x for x in SAMPLES if x.name in forms or request.config.getoption("--full")):
         model, path, x = sample.model(), tmp_path / sample.name, sample.x
         inputs, outputs = sample.named_inputs(), {"output_0": model(sample.inputs())}
         with set_xla(True):

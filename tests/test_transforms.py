@@ -26,6 +26,7 @@ def nested_model(across=True):
     return keras.Model(x, {"scores": L.GRU(2, name="gru")(y)})
 
 
+@pytest.mark.slow
 def test_add_wraps_each_layer_once_and_copies_the_weights():
     model = nested_model()
     model.get_layer("gru").trainable = False

@@ -28,7 +28,11 @@ def each_file(*patterns):
         # A checkpoint names each layer by its place in a graph that Keras's versions build unalike.
         readable = writer == reader if path.suffix == ".index" else writer <= reader
         skip = pytest.mark.skipif(not readable, reason="this Keras can't read that one's file")
-        return pytest.param(path, marks=skip, id=f"{path.parent.name}-{path.name}")
+        # Across Keras's versions, a weights file and a pickle hold what the `.keras` file does.
+        repeats = writer != reader and path.suffix in (".h5", ".pickle") and path.stem != "objects"
+        return pytest.param(
+            path, marks=[skip, full] if repeats else skip, id=f"{path.parent.name}-{path.name}"
+        )
 
     paths = sorted(path for pattern in patterns for path in RELEASES.glob(f"*/{pattern}"))
     assert paths

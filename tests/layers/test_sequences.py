@@ -8,6 +8,7 @@ from keras import layers as L
 
 import tfops
 from tests import references
+from tests.axes import added
 from tests.helpers import (
     as_list,
     assert_close,
@@ -67,12 +68,16 @@ def pooled(ids, *layers):
     return x
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"strides": 2}, {"padding": "valid"}, {"padding": "causal"}, {"padding_trainable": True}],
-    ids=str,
+@added(
+    options=[
+        {},
+        {"strides": 2},
+        {"padding": "valid"},
+        {"padding": "causal"},
+        {"padding_trainable": True},
+    ],
+    pool_type=["average", "max", "last"],
 )
-@pytest.mark.parametrize("pool_type", ["max", "average", "last"])
 @pytest.mark.slow
 def test_padding_never_changes_the_pooled_vector(options, pool_type):
     ids = keras.Input((None,), dtype="int32")

@@ -9,12 +9,11 @@ import tensorflow as tf
 from keras import layers as L
 
 import tfops
+from tests.axes import added, only
 from tests.helpers import ROOT, assert_close, differences, normal
 from tests.layers.test_spectral_norm import dense, norm
 from tfops import measure_spectral_norms
 from tfops.layers import SpectralNorm
-
-pytestmark = pytest.mark.usefixtures("op_by_op")
 
 
 def with_spectrum(values, rows, columns):
@@ -156,7 +155,7 @@ def test_tolerance_on_crowded_spectra_from_the_second_vector(shape, tolerance, s
     assert 1 - 1e-5 <= norm(result.weight) <= 1 + 2 * tolerance
 
 
-@pytest.mark.parametrize("operator", [False, True])
+@added(operator=only([True, False], bool))
 @pytest.mark.slow
 def test_tolerance_holds_at_every_step_of_a_fast_optimizer_and_after_its_ema(operator):
     layers = [
@@ -194,9 +193,9 @@ GROUPED = {
 }
 
 
-@pytest.mark.parametrize("policy", ["float64"], indirect=True)
-@pytest.mark.parametrize("options", [{}, {"tolerance": 1e-12}, {"max_norm": 0.7}], ids=str)
-@pytest.mark.parametrize("kind", GROUPED)
+@added(
+    kind=sorted(GROUPED), options=[{}, {"tolerance": 1e-12}, {"max_norm": 0.7}], policy=["float64"]
+)
 @pytest.mark.slow
 def test_per_group(kind, options, policy):
     (make, groups), x = GROUPED[kind], normal(2, 3, 4, dtype="float64")

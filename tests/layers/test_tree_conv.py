@@ -32,6 +32,7 @@ def test_every_form_of_a_tree_gives_the_reference():
         assert_close(layer([nodes.to_tensor(np.nan), links], mask=mask), found.to_tensor())
 
 
+@pytest.mark.slow
 def test_padding_on_either_side_pools_to_the_same_vector():
     model = model_of(keras.Input((None,), dtype="int32"))
     expected = model([tf.ragged.constant([[1, 2, 3]]), tf.ragged.constant([[-1, 0, 0]])])
@@ -41,13 +42,14 @@ def test_padding_on_either_side_pools_to_the_same_vector():
 
 
 @pytest.mark.parametrize("mask_zero", [False, True])
+@pytest.mark.slow
 def test_the_mask_of_an_edge_set_reaches_the_pooling(mask_zero, tmp_path):
     model_of(keras.Input((None, 2), dtype="int32"), mask_zero=mask_zero).save(tmp_path / "m.keras")
     model = keras.saving.load_model(tmp_path / "m.keras")
     expected = model([np.array([[1, 2, 3]]), np.array([[[1, 2], [1, 3]]])])
     ids = np.array([[1, 2, 3, 5, 5], [0, 0, 1, 2, 3] if mask_zero else [1, 2, 3, 0, 0]])
     edges = np.array([[[1, 2], [0, 0], [1, 3]]] * 2)
-    assert_close(model.predict([ids, edges], verbose=0), [expected[0]] * 2)
+    assert_close(model([ids, edges]), [expected[0]] * 2)
 
 
 def test_initializers_see_three_times_the_features():

@@ -47,6 +47,11 @@ class Mode(NamedTuple):
         return self.target in (Target.EXPORT, Target.XLA)
 
     @property
+    def shares_traces(self) -> bool:
+        """Whether index work may be a call of a function. That would hide its sizes from XLA."""
+        return self.target in (Target.CPU, Target.PORTABLE)
+
+    @property
     def inside_xla(self) -> bool:
         return self.target is Target.XLA
 

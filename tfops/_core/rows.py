@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.mode import warn_if_compiled
-from tfops._core.tracing import one_call
+from tfops._core.tracing import one_call, shared
 
 
 class Slots(NamedTuple):
@@ -44,11 +44,12 @@ def over_rows(body: Callable[..., Any]) -> Callable[..., Any]:
 def checked_splits(name: str, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     """`splits` as int32, once they are known to divide the flat `values` into rows."""
     warn_if_compiled()
-    return _checked(name, splits, tf.shape(values)[0])
+    return _checked(splits, tf.shape(values)[0], name=name)
 
 
+@shared
 @on_host
-def _checked(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+def _checked(splits: tf.Tensor, total: tf.Tensor, *, name: str) -> tf.Tensor:
     return tf.cast(checks.row_splits(name, splits, total), tf.int32)
 
 
@@ -72,6 +73,7 @@ def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(scatter_sum(tf.ones_like(ends), ends, size + 1))[:-1]
 
 
+@shared
 @on_host
 def slots_of(splits: tf.Tensor, size: tf.Tensor) -> Slots:
     row = row_of(splits, size)

@@ -9,13 +9,14 @@ import tensorflow as tf
 from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.precision import widened
 from tfops._core.rows import row_of
-from tfops._core.tracing import one_call
+from tfops._core.tracing import one_call, shared
 
 CHUNK = 256
 ROUNDS = 2
 
 
 @one_call(1)
+@shared
 def total(x: tf.Tensor) -> tf.Tensor:
     """The sum over the first axis, in float32 for half precision."""
     x, (count, *shape), rests = widened(x), sizes(x), []

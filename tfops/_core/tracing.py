@@ -54,6 +54,23 @@ def _call(body: Callable[..., Any], options: Any, *tensors: tf.Tensor) -> Any:
     return body(*tensors, **dict(options))
 
 
+def shared(body: Callable[P, R]) -> Callable[P, R]:
+    """Trace the function once for all the layers of a model, so that its first step comes sooner.
+
+    Its positional arguments are nests of tensors whose first axis varies, and its keywords are
+    constants. It must not call an `Op`.
+    """
+    graph = traced(body)
+
+    @functools.wraps(body)
+    def run(*tensors: P.args, **options: P.kwargs) -> R:
+        if tf.executing_eagerly() or not mode.current().shares_traces:
+            return body(*tensors, **options)
+        return graph(tf.nest.map_structure(lambda x: spec_of(x, 1), tensors), tensors, options)
+
+    return run
+
+
 def one_call(*open_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make an eager call of the function one call of a graph, since each eager op costs 50 us.
 

@@ -10,6 +10,7 @@ from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, slots_of
 from tfops._core.sums import row_sums
+from tfops._core.tracing import shared
 
 POOL_TYPES = ("sum", "average", "mean", "sqrt", "max", "first", "last")
 
@@ -36,6 +37,7 @@ def _own_or_last(splits: tf.Tensor) -> tf.Tensor:
     return tf.where(lengths_of(splits) > 0, tf.range(rows), rows)
 
 
+@shared
 def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: float) -> Saving:
     pooled, saved = _reduce(x, splits, pool_type)
     # Not a `where`: ONNX makes that a product, which keeps the NaN of an empty row's maximum.
@@ -61,6 +63,7 @@ def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
     return Saving(tf.cast(peaks, x.dtype), [hits, ties])
 
 
+@shared
 def _backward(
     g: tf.Tensor,
     x: tf.Tensor,

@@ -7,6 +7,7 @@ from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
 from tfops._core.rows import as_matrix, over_rows, row_of, with_features
 from tfops._core.sums import row_sums
+from tfops._core.tracing import shared
 
 
 @over_rows
@@ -15,12 +16,14 @@ def softmax(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     return with_features(tf.cast(y, x.dtype), x)
 
 
+@shared
 def _forward(x: tf.Tensor, splits: tf.Tensor) -> Saving:
     row = row_of(splits, tf.shape(x)[0])
     peaks = tf.math.unsorted_segment_max(tf.stop_gradient(x), row, tf.size(splits) - 1)
     return Saving(_shares(x, splits, row, peaks), [row, peaks])
 
 
+@shared
 def _backward(
     g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor
 ) -> tf.Tensor:
