@@ -66,6 +66,7 @@ def test_our_layers_pass(name):
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"], indirect=True)
+@pytest.mark.slow
 def test_a_masked_model_passes(policy):
     layers = [SequenceConv(4, 3), L.Dropout(0.5), SequenceConv(4, 2, strides=2)]
     check_rows(on_ids(*layers), IDS)

@@ -28,6 +28,7 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", public())
+@pytest.mark.usefixtures("op_by_op")
 def test_docstring(name):
     names = {"keras": keras, "np": np, "tf": tf, "tfops": tfops}
     test = doctest.DocTestParser().get_doctest(public()[name].__doc__, names, name, None, 0)

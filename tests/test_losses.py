@@ -167,6 +167,7 @@ def test_the_class_weight_of_fit_is_refused_and_its_sample_weight_is_not(dataset
     ("metric", "name", "rises"),
     [("accuracy", "accuracy", True), (keras.metrics.MeanAbsoluteError(name="off"), "off", False)],
 )
+@pytest.mark.slow
 def test_callbacks_know_which_way_a_metric_improves(metric, name, rises, tmp_path):
     model = constant_tagger(PerStepLoss("mse"), metrics=[PerStepMetric(metric)])
     options = {"monitor": f"val_{name}", "save_best_only": True}

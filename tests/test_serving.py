@@ -97,6 +97,7 @@ def test_a_compiled_export_runs_only_where_xla_is_allowed(tmp_path):
 
 
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.slow
 def test_keras_exports_nothing_compiled_from_a_gpu_either(tmp_path):
     masked_model().export(tmp_path, verbose=False)
     assert compiled_kernels(saved_graph(tmp_path)) == set()
@@ -152,6 +153,7 @@ def test_padded_requests_can_be_joined_and_their_lengths_are_checked(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["shuffle", "pool_nested"])
+@pytest.mark.slow
 def test_dense_and_nested_models_have_no_padded_signature(name, tmp_path):
     export_saved_model(next(x for x in SAMPLES if x.name == name).model(), tmp_path)
     assert list(tf.saved_model.load(tmp_path).signatures) == ["serving_default"]

@@ -77,6 +77,7 @@ class TestLongSums:
             assert_close(gradient / 1e5, np.ones(gradient.shape))
 
     @pytest.mark.parametrize("depth", [2, 3])
+    @pytest.mark.slow
     def test_the_gradient_of_a_trees_narrow_filter(self, depth):
         x = tf.RaggedTensor.from_row_lengths(tf.ones([MILLION, 1]), [2] * (MILLION // 2))
         parents, filter = x.with_values(np.tile([-1, 0], MILLION // 2)), tf.ones([1, 3, 1])
@@ -257,6 +258,7 @@ class TestSizes:
 class TestMessages:
     BIG = 2**32 + 3
 
+    @pytest.mark.slow
     def test_served_row_splits(self, tmp_path):
         x = keras.Input((None, 1), ragged=True, name="x")
         tfops.export_saved_model(keras.Model(x, SequencePool()(x)), tmp_path)
@@ -265,6 +267,7 @@ class TestMessages:
             loaded.signatures["serving_default"](x_values=tf.ones([3, 1]), x_row_splits=splits)
 
     @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+    @pytest.mark.slow
     def test_ids_and_labels(self, wrap):
         x, filter = rows([3], 1), tf.ones([1, 3])
         edges, parents = np.array([[[1, 2], [1, self.BIG]]]), one_row(np.array([-1, 0, -self.BIG]))
@@ -282,6 +285,7 @@ class TestMessages:
 
 
 @pytest.mark.parametrize("make", [SequencePool, lambda: tfops.layers.RaggedReshape((2, 1))])
+@pytest.mark.slow
 def test_a_clone_that_forgot_its_ragged_input_warns_on_export(make, tmp_path):
     x = keras.Input((None, 2), ragged=True)
     clone = keras.models.clone_model(keras.Model(x, make()(x)))
@@ -290,6 +294,7 @@ def test_a_clone_that_forgot_its_ragged_input_warns_on_export(make, tmp_path):
     tfops.export_saved_model(clone, tmp_path, input_signature=tf.TensorSpec([None, None, 2]))
 
 
+@pytest.mark.slow
 def test_so_does_one_with_a_mask(tmp_path):
     ids = keras.Input((None,), dtype="int32", ragged=True)
     model = keras.Model(ids, SequencePool()(L.Embedding(2, 2, mask_zero=True)(ids)))

@@ -136,6 +136,7 @@ def test_a_step_that_keras_compiles_whole_warns_once_with_the_fix(case, jit, mon
 
 
 @pytest.mark.filterwarnings("error:tfops is working on ragged or masked rows inside")
+@pytest.mark.slow
 def test_dense_layers_give_no_warning_under_a_callers_xla(monkeypatch):
     monkeypatch.setattr(mode, "_warn_once", functools.cache(mode._warn_once.__wrapped__))
     model, x = keras.Sequential([SpectralNorm(L.Dense(4)), ShuffleChannel(2)]), normal(3, 4)

@@ -103,6 +103,7 @@ def test_keras_never_compiles_a_whole_ragged_step(sample, request):
     [("ragged_tree_conv-paper", 5), ("sequence_conv-centred", 0), ("sequence_pool-max", 4)],
 )
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.slow
 def test_index_work_stays_on_the_host(name, most):
     call = next(call for call in ops.SAMPLES if str(call) == name)
     function = tf.function(step(call), call.specs(call.leaves("float32", "int32")), autograph=False)

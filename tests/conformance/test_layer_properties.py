@@ -66,6 +66,7 @@ def batch(name, row_lengths):
 @each_layer
 @quick
 @given(lengths=lengths, spoiler=st.sampled_from([np.nan, np.inf, 1e30]))
+@pytest.mark.slow
 def test_a_row_alone_gives_what_it_gives_among_spoiled_rows(name, lengths, spoiler):
     x, middle = batch(name, lengths), len(lengths) // 2
     own = (x.value_rowids() == middle)[:, None]
@@ -78,6 +79,7 @@ def test_a_row_alone_gives_what_it_gives_among_spoiled_rows(name, lengths, spoil
 @each_layer
 @quick
 @given(lengths=lengths, before=st.integers(0, 2), after=st.integers(0, 2))
+@pytest.mark.slow
 def test_masked_nan_agrees_with_ragged(name, lengths, before, after):
     x, paddings = batch(name, lengths), [[0, 0], [before, after]]
     mask = tf.pad(tf.sequence_mask(lengths), paddings)
@@ -138,6 +140,7 @@ def test_half_precision_tracks_float32_on_long_batches(name, half, lengths):
 @each_layer
 @quick
 @given(lengths=lengths, padded=st.booleans())
+@pytest.mark.slow
 def test_the_declared_spec_is_the_actual_one(name, lengths, padded):
     x = batch(name, lengths)
     given = [x] if RAGGED[name].links is None else inputs_of(name, x, lengths)

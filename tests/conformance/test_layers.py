@@ -109,6 +109,7 @@ def test_fit_step(sample, policy):
 
 
 @each_sample
+@pytest.mark.usefixtures("op_by_op")
 def test_the_declared_form_and_an_empty_batch(sample):
     model = sample.model()
     output = model(keras.tree.map_structure(lambda x: x[:0], sample.inputs()))
@@ -122,6 +123,7 @@ def test_the_declared_form_and_an_empty_batch(sample):
 
 
 @pytest.mark.parametrize("case", BAD_LAYERS, ids=lambda case: case[1])
+@pytest.mark.usefixtures("op_by_op")
 def test_bad_use(case):
     call, message, error = (*case, ValueError)[:3]
     with pytest.raises(error, match=message):
@@ -129,6 +131,7 @@ def test_bad_use(case):
 
 
 @each_sample
+@pytest.mark.usefixtures("op_by_op")
 def test_the_maths_is_one_call_into_raw(sample, monkeypatch):
     model, calls = sample.model(), {}
     for name in tfops.raw.__all__:

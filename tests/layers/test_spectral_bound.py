@@ -60,6 +60,7 @@ def test_nor_does_a_convolutions(options):
 @pytest.mark.parametrize("options", [{}, {"tolerance": 1e-4}], ids=str)
 @pytest.mark.parametrize("size", [4, 130])
 @pytest.mark.parametrize("spoiled", ["nan", "inf", "vectors"])
+@pytest.mark.slow
 def test_it_recovers_from_nan(spoiled, size, options):
     good, eye = with_spectrum([3, 2, 1], size, size), np.eye(size)
     layer = SpectralNorm(dense(good), **options)

@@ -337,6 +337,7 @@ def test_masks_pass_through():
     assert_close(model(np.array([[1, 2, 0, 0]])), model(np.array([[1, 2]])))
 
 
+@pytest.mark.slow
 def test_attention_takes_its_keywords_and_masks(tmp_path):
     ids = keras.Input((None,), dtype="int32")
     x = L.Embedding(5, 4, mask_zero=True)(ids)
@@ -359,6 +360,7 @@ class Block(keras.Layer):
 
 
 @pytest.mark.filterwarnings("ignore:`build\\(\\)` was called on layer 'block")
+@pytest.mark.slow
 def test_a_custom_layer_with_no_build(tmp_path):
     model = keras.Sequential([keras.Input((2, 3)), SpectralNorm(Block()), PerStep(Block())])
     model.save(tmp_path / "model.keras")
@@ -470,6 +472,7 @@ def test_eager_graph_and_xla_training_agree():
         (lambda: L.SeparableConv2D(3, 2), (3, 3, 2)),
     ],
 )
+@pytest.mark.slow
 def test_operator_norm_gives_a_gain_of_one(make, shape):
     basis = np.eye(np.prod(shape), dtype="float32").reshape(-1, *shape)
     explicit = SpectralNorm(make(), operator_norm=True)(basis)

@@ -10,7 +10,10 @@ from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 
 # Extreme values are where compiled and plain arithmetic differ.
-pytestmark = [pytest.mark.usefixtures("xla"), pytest.mark.parametrize("xla", XLA, indirect=True)]
+pytestmark = [
+    pytest.mark.usefixtures("xla", "op_by_op"),
+    pytest.mark.parametrize("xla", XLA, indirect=True),
+]
 
 
 @pytest.mark.parametrize("iterations", [1, 4])
@@ -31,6 +34,7 @@ def test_spectral_norm_returns_its_vectors_and_holds_them_constant(iterations):
 
 @pytest.mark.parametrize("graph", [False, True])
 @pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.slow
 def test_operator_norm_iterates_on_the_map_and_its_adjoint(graph, adaptive):
     def operator(weight, x):
         return weight * x[:, None] + weight[::-1] * x[::-1][:, None]
@@ -175,6 +179,7 @@ def test_ragged_python_lists_name_the_cause():
         raw.sequence_conv(tf.ragged.constant([[[1.0]], []]), tf.ones([3, 1]))
 
 
+@pytest.mark.slow
 def test_too_many_steps_are_refused_before_any_work():
     x = tf.RaggedTensor.from_row_lengths(tf.zeros([2**28 + 1, 0]), [2**28 + 1])
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"at most 268435456.*268435457"):
