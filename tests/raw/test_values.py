@@ -170,6 +170,11 @@ def test_a_long_cycle_is_found():
         raw.ragged_tree_conv(rows([1, 1000], 1), parents, tf.ones([1, 3]))
 
 
+def test_a_node_that_is_its_own_parent_is_found_among_ordered_nodes():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cycle at or above node 1"):
+        raw.ragged_tree_conv(rows([3], 1), tf.ragged.constant([[-1, 1, 0]]), tf.ones([1, 3]))
+
+
 def test_ragged_python_lists_name_the_cause():
     with pytest.raises(TypeError, match=r"`x` must be a `tf.RaggedTensor`.*ragged_rank=1.*a list"):
         raw.sequence_pool([[[1.0]], []], "sum")
