@@ -100,11 +100,53 @@ def test_the_path_leads_into_nested_models():
         check_rows(on_rows(lambda x: inner(ToPadded()(x))), X)
 
 
+class Averaging(keras.Model):
+    def __init__(self, mask_zero):
+        super().__init__()
+        self.embed, self.pool = L.Embedding(5, 2, mask_zero=mask_zero), SequencePool("average")
+
+    def call(self, ids):
+        return {"mean": self.pool(self.embed(ids)), "nothing": None}
+
+
+def sequential(mask_zero):
+    return keras.Sequential([L.Embedding(5, 2, mask_zero=mask_zero), SequencePool("average")])
+
+
+@pytest.mark.parametrize("make", [Averaging, sequential])
+def test_ids_get_zeros_in_a_model_that_declares_no_input(make):
+    sound, leaky = make(True), make(False)
+    sound(IDS), leaky(IDS)
+    check_rows(sound, IDS)
+    with pytest.raises(ValueError, match="when zeros follow it"):
+        check_rows(leaky, IDS)
+
+
+def test_images_and_ids_of_a_fixed_length_get_no_zeros():
+    fields = keras.Sequential([L.Embedding(5, 2), L.Flatten(), L.Dense(1)])
+    fields(IDS)
+    check_rows(fields, IDS)
+    images = keras.Sequential([keras.Input((None, None, 1)), L.GlobalAveragePooling2D()])
+    check_rows(images, normal(2, 3, 3, 1))
+
+
+def test_the_callers_tensor_keeps_its_mask():
+    x, model = L.Masking()(X.to_tensor()), on_padded(attend)
+    check_rows(model, x)
+    np.testing.assert_array_equal(x._keras_mask, tf.sequence_mask(X.row_lengths()))
+
+
+def test_a_masked_logit_hides_no_change():
+    masked = L.Lambda(lambda x: x + np.array([0, -1e9, -1e9], "float32"))
+    with pytest.raises(ValueError, match="another result"):
+        check_rows(keras.Sequential([keras.Input((3,)), Centring(), masked]), normal(4, 3))
+
+
 def test_named_inputs_in_any_order():
     b, a = keras.Input((2,), name="b"), keras.Input((None,), dtype="int32", name="a")
     pooled = L.GlobalAveragePooling1D(name="mean")(L.Embedding(5, 2)(a))
     with pytest.raises(ValueError, match="when zeros follow it, first from the layer `mean`"):
-        check_rows(keras.Model([b, a], pooled + b), {"b": normal(3, 2), "a": IDS})
+        check_rows(keras.Model([b, a], pooled + b), {"b": normal(3, 2), "a": IDS, "c": IDS})
 
 
 def test_a_layer_with_no_graph_keeps_its_state():

@@ -21,14 +21,15 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
     """Raise `ValueError` if a row's result depends on the other rows, or on its padding.
 
     The model runs in inference on `inputs`, and then on the first, last, shortest and longest row
-    alone. If it has dense inputs of unknown length, those rows also run with zeros added at the
-    end. For a Functional or Sequential model, the error names the first layer whose result
-    changes. No state changes.
+    alone. Those rows also run with zeros added to each dense input of unknown length. In a model
+    with no `keras.Input`, that means integer ids, if the model takes longer rows of them. For a
+    Functional or Sequential model, the error names the first layer whose result changes. No weight
+    or other variable changes.
 
     Args:
         model: A built model or layer.
         inputs: One batch, as the model takes it. Give it rows of different lengths.
-        tolerance: The change to allow, as a share of the largest value in the output. By default it
+        tolerance: The change to allow, relative to the size of the outputs. By default it
             follows the least precise dtype in the model: 1e-4 for float32, 1e-9 for float64, 1e-2
             for float16 and 5e-2 for bfloat16.
 
@@ -44,28 +45,32 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
         layers = [x for _, x in walk(model) if not is_graph(x)]
         tolerance = max(TOLERANCES.get(x.compute_dtype, 0.0) for x in layers)
     tolerance = checks.magnitude("tolerance", tolerance, allow_zero=True)
-    batch = [x if tf.is_tensor(x) else tf.constant(x) for x in keras.tree.flatten(inputs)]
+    declared = model.inputs if is_graph(model) else []
+    if isinstance(inputs, dict) and declared and all(x.name in inputs for x in declared):
+        inputs = {x.name: inputs[x.name] for x in declared}
+        declared = sorted(declared, key=lambda x: x.name)  # the order of `batch`
+    batch = [x if is_ragged(x) else checks.dense("inputs", x) for x in keras.tree.flatten(inputs)]
     sizes = {x.shape[0] if x.shape.rank else 0 for x in batch}
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(
             "`inputs` must be tensors or arrays with the same number of rows, at least 1. "
             f"Received: shapes {shapes_of(batch)}"
         )
-    declared = model.inputs if is_graph(model) else []
-    if isinstance(inputs, dict) and set(inputs) == {x.name for x in declared}:
-        declared = sorted(declared, key=lambda x: x.name)  # the order of `batch`
 
-    outputs = _run(model, keras.tree.pack_sequence_as(inputs, batch))
+    def run(batch: list[Any]) -> list[Any]:
+        return _tensors(_run(model, keras.tree.pack_sequence_as(inputs, batch)))
+
+    outputs = run(batch)
     if not all(y.shape[:1] == batch[0].shape[:1] for y in outputs):
         raise ValueError(
             f"`model` must give a result for each row. Received: shapes {shapes_of(outputs)}"
         )
-    for row, how, other in _trials(batch, declared):
+    for row, how, other in _trials(batch, declared, _growing(model, batch, declared, run)):
 
         def differ(whole: list[Any], alone: list[Any], row: int = row) -> bool:
             return any(_differ(a, b, row, tolerance) for a, b in zip(whole, alone, strict=True))
 
-        if differ(outputs, _run(model, keras.tree.pack_sequence_as(inputs, other))):
+        if differ(outputs, run(other)):
             path = _at_fault(model, declared, batch, other, differ)
             raise ValueError(
                 "`model` must give a row the same result in any batch and under any padding. "
@@ -74,17 +79,28 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
             )
 
 
-def _trials(batch: list[Any], declared: list[Any]) -> Iterator[tuple[int, str, list[Any]]]:
+def _growing(model: keras.Layer, batch: list[Any], declared: list[Any], run: Any) -> list[bool]:
+    """For each input, whether it is dense and of unknown length. An image has no one length."""
+    grows = [not x.ragged and x.shape[1:2] == (None,) and None not in x.shape[2:] for x in declared]
+    if any(grows) or isinstance(model, keras.Function):
+        return grows
+    grows = [not is_ragged(x) and x.shape.rank == 2 and x.dtype.is_integer for x in batch]
+    try:
+        run(_with_zeros(batch, grows))
+    except (ValueError, tf.errors.InvalidArgumentError):  # the model wants this very length
+        return []
+    return grows
+
+
+def _trials(batch: list[Any], declared: list[Any], grows: list[bool]) -> Iterator[Any]:
     """Each row to try, in words how it is tried, and the inputs."""
     lengths = np.sum([_lengths(x) for x in batch], 0)
     copies = (declared[0].shape[0] if declared else None) or 1  # to fill a fixed batch size
-    grows = [not x.ragged and x.shape[1:2] == (None,) for x in declared]
     for row in dict.fromkeys([0, len(lengths) - 1, int(lengths.argmin()), int(lengths.argmax())]):
         alone = [_changed(x, tf.gather, [row] * copies) for x in batch]
         yield row, "when it runs alone", alone
         if any(grows):
-            pairs = zip(alone, grows, strict=True)
-            yield row, "when zeros follow it", [_changed(x, _grown) if g else x for x, g in pairs]
+            yield row, "when zeros follow it", _with_zeros(alone, grows)
 
 
 def _lengths(x: Any) -> Any:
@@ -93,8 +109,11 @@ def _lengths(x: Any) -> Any:
     return tf.reduce_sum(real, list(range(1, x.shape.rank))).numpy()
 
 
-def _grown(x: tf.Tensor) -> tf.Tensor:
-    return tf.concat([x, tf.zeros([x.shape[0], ZEROS, *x.shape[2:]], x.dtype)], 1)
+def _with_zeros(batch: list[Any], grows: list[bool]) -> list[Any]:
+    def longer(x: tf.Tensor) -> tf.Tensor:
+        return tf.concat([x, tf.zeros([x.shape[0], ZEROS, *x.shape[2:]], x.dtype)], 1)
+
+    return [_changed(x, longer) if grow else x for x, grow in zip(batch, grows, strict=True)]
 
 
 def _changed(x: Any, change: Callable[..., Any], *arguments: Any) -> Any:
@@ -102,24 +121,32 @@ def _changed(x: Any, change: Callable[..., Any], *arguments: Any) -> Any:
     return y if mask is None else with_mask(y, change(mask, *arguments))
 
 
-def _run(layer: keras.Layer, inputs: Any, flatten: bool = True) -> Any:
+def _run(layer: keras.Layer, inputs: Any) -> Any:
+    # Copies, since MultiHeadAttention takes the mask off its input.
+    inputs = keras.tree.map_structure(lambda x: _changed(x, tf.identity), inputs)
     held = keras.tree.flatten([list(vars(x).values()) for _, x in walk(layer)])
     # The scope covers Keras's variables, but not TensorFlow's own.
     saved = [(x, x.numpy()) for x in held if isinstance(x, tf.Variable)]
     try:
         with keras.StatelessScope():
-            outputs = layer(inputs, training=False)
+            return layer(inputs, training=False)
     finally:
         for variable, value in saved:
             variable.assign(value)
-    return keras.tree.flatten(outputs) if flatten else outputs
+
+
+def _tensors(outputs: Any) -> list[Any]:
+    return list(filter(tf.is_tensor, keras.tree.flatten(outputs)))
 
 
 def _differ(whole: Any, alone: Any, row: int, tolerance: float) -> bool:
     """Whether the real steps of the row differ, or, with no mask, the entries that both have."""
     if not whole.shape.rank or alone.shape[0] not in (1, whole.shape[0]) or row >= whole.shape[0]:
         return False  # inside a model, a tensor may have no rows
-    whole, alone = _real(whole), _real(alone)
+    if _is_masked(whole) and _is_masked(alone):
+        whole, alone = (
+            tf.ragged.boolean_mask(y, tf.cast(mask_of(y), tf.bool)) for y in (whole, alone)
+        )
     a, b = (tf.gather(y, [min(row, y.shape[0] - 1)]) for y in (whole, alone))
     if is_ragged(a):
         a, b = a.to_tensor(), b.to_tensor()
@@ -129,24 +156,24 @@ def _differ(whole: Any, alone: Any, row: int, tolerance: float) -> bool:
     a, b = a.numpy()[common], b.numpy()[common]
     if not whole.dtype.is_floating:
         return not np.array_equal(a, b)
-    sizes = np.abs(np.asarray(getattr(whole, "flat_values", whole), float))
-    allowed = tolerance * sizes.max(initial=0, where=np.isfinite(sizes))
-    return not np.allclose(a.astype(float), b.astype(float), 0, allowed, equal_nan=True)
+    # Not the largest size, which may be that of a masked logit.
+    sizes = np.unique(np.abs(np.asarray(getattr(whole, "flat_values", whole), float)))
+    usual = np.quantile([0, *sizes[np.isfinite(sizes)]], 0.9, method="lower")
+    return not np.allclose(a.astype(float), b.astype(float), tolerance, tolerance * usual, True)
 
 
-def _real(y: Any) -> Any:
+def _is_masked(y: Any) -> bool:
     mask = mask_of(y)
-    fits = mask is not None and mask.shape.rank > 1 and mask.shape[:2] == y.shape[:2]
-    return tf.ragged.boolean_mask(y, tf.cast(mask, tf.bool)) if fits else y
+    return mask is not None and mask.shape.rank > 1 and mask.shape[:2] == y.shape[:2]
 
 
 def _at_fault(model: Any, declared: list[Any], whole: Any, alone: Any, differ: Any) -> list[str]:
     """The names on the way to the first layer whose result changes, as far as the graph tells."""
-    if is_graph(model):
+    if declared:
         calls = (_calls(model, declared, x) for x in (whole, alone))
         for (layer, x, y), (_, other_x, other_y) in zip(*calls, strict=True):
             if differ(y, other_y):
-                inner = layer.inputs if is_graph(layer) else []
+                inner = layer.inputs if is_graph(layer) and len(layer.inputs) == 1 else []
                 return [layer.name, *_at_fault(layer, inner, x, other_x, differ)]
     return []
 
@@ -156,8 +183,8 @@ def _calls(model: keras.Model, declared: list[Any], batch: list[Any]) -> Iterato
     if isinstance(model, keras.Sequential):
         x = batch[0] if len(declared) == 1 else batch
         for layer in model.layers:
-            y = _run(layer, x, flatten=False)
-            yield layer, keras.tree.flatten(x), keras.tree.flatten(y)
+            y = _run(layer, x)
+            yield layer, _tensors(x), _tensors(y)
             x = y
         return
     known, calls = {id(x): x for x in declared}, []
@@ -167,6 +194,6 @@ def _calls(model: keras.Model, declared: list[Any], batch: list[Any]) -> Iterato
             known |= {id(y): y for y in outputs}
             calls.append((operation, inputs, outputs))
     everything = keras.Model(declared, list(known.values()), name="check_rows")
-    values = dict(zip(known, _run(everything, batch[: len(declared)]), strict=True))
+    values = dict(zip(known, _tensors(_run(everything, batch[: len(declared)])), strict=True))
     for operation, *ends in calls:
         yield operation, *([values[id(x)] for x in end] for end in ends)

@@ -187,6 +187,22 @@ def test_a_stateless_call_returns_the_activity_loss_and_keeps_the_regularizer(na
     assert layer.get_config()["activity_regularizer"]["class_name"] == "L2"
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_activity_loss_skips_the_padding_however_the_mask_comes(by_name):
+    def penalty(y):
+        return tf.reduce_sum((y - 1) ** 2)
+
+    layer = OnPadded(L.MultiHeadAttention(1, 2), activity_regularizer=penalty)
+    layer(X, X)
+    expected, state = layer.losses, (layer.trainable_variables, layer.non_trainable_variables)
+    mask = tf.sequence_mask(X.row_lengths())
+    x = X.to_tensor() if by_name else L.Masking()(X.to_tensor())
+    masks = {"query_mask": mask, "value_mask": mask} if by_name else {}
+    assert_close(layer.stateless_call(*state, x, x, return_losses=True, **masks)[2], expected)
+    layer(x, x, **masks)
+    assert_close(layer.losses, expected)
+
+
 def test_remat_keeps_the_regularizer_and_its_gradient():
     def gradient(scope):
         keras.utils.set_random_seed(0)

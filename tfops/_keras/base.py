@@ -1,5 +1,6 @@
 """What every layer and loss shares."""
 
+import inspect
 import itertools
 from typing import Any
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from tfops._core.packing import Packing, as_rows
 from tfops._core.precision import widened
 from tfops._keras.quirks.activity import OwnActivityLoss
-from tfops._keras.quirks.masks import mask_of
+from tfops._keras.quirks.masks import mask_keywords, mask_of
 from tfops._keras.shapes import is_ragged
 
 register = keras.saving.register_keras_serializable(package="tfops")
@@ -68,10 +69,14 @@ class BaseLayer(OwnActivityLoss):
         if not tf.is_tensor(outputs[0]):
             return []
         masks = list(map(mask_of, outputs))
-        if kwargs.get("mask") is not None and all(mask is None for mask in masks):
-            # A stateless call, or any call in Keras 3.9, doesn't pass on a mask given by keyword.
-            first = next(iter([*args, *kwargs.values()]))
-            masks = keras.tree.flatten(self.compute_mask(first, kwargs["mask"]))
+        if all(mask is None for mask in masks):
+            # Keras leaves the outputs bare in a stateless call, and for some masks given by name.
+            signature = inspect.signature(self.call)
+            name = next(iter(signature.parameters))
+            first = args[0] if args else kwargs[name]
+            given = kwargs.get(mask_keywords(signature).get(name, "mask"))
+            given = keras.tree.map_structure(mask_of, first) if given is None else given
+            masks = keras.tree.flatten(self.compute_mask(first, given))
         for y, mask, has_steps in itertools.zip_longest(outputs, masks, self._has_steps):
             loss = self.activity_regularizer(widened(_real_values(y, mask, has_steps)))
             rows = y.nrows() if is_ragged(y) else tf.shape(y)[0]

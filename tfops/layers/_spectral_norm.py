@@ -78,6 +78,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         *("power_iterations", "weight_names", "axis", "max_norm", "operator_norm"),
         *("epsilon", "seed", "tolerance", "per_group"),
     )
+    _has_steps = (False,)  # with no mask, its activity loss sees the outputs as they are
 
     def __init__(
         self,
