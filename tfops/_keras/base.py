@@ -41,7 +41,8 @@ class BaseLayer(OwnActivityLoss):
         if not self._penalises(args, kwargs):
             return super().__call__(*args, **kwargs)
         outputs = self._call_without_activity_loss(*args, **kwargs)
-        self.add_loss(self._activity_losses(outputs, *args, **kwargs))
+        for loss in self._activity_losses(outputs, *args, **kwargs):
+            self.add_loss(loss)
         return outputs
 
     def stateless_call(

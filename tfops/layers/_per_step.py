@@ -117,7 +117,8 @@ class PerStep(Wrapper, StepLayer):
 
         with OnlyIf(count > 0) as scope:
             y = run(list(map(at_least_one, flat)))
-        self.add_loss(scope.losses)
+        for loss in scope.losses:
+            self.add_loss(loss)
         return first_rows(y, count)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:

@@ -263,7 +263,8 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         scope = Substitution(self._assignments(bool(given.get("training"))))
         with scope, without_remat(x for _, x in walk(self.layer)):
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
-        self.add_loss(scope.losses)
+        for loss in scope.losses:
+            self.add_loss(loss)
         reset_dropout(self.layer)
         return outputs
 
