@@ -6,7 +6,7 @@ import tensorflow as tf
 from tests import references
 from tests.conformance.layers import EDGES, PARENTS
 from tests.helpers import as_list, assert_close, normal, rows
-from tfops.layers import SequencePool, TreeConv
+from tfops.layers import SequencePool, TreeConv, TreeParent
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
 
@@ -73,3 +73,9 @@ def test_a_constant_initializer_may_hold_the_whole_kernel():
     layer = TreeConv(4, kernel_initializer=keras.initializers.Constant(kernel))
     layer.build([(None, None, 2), (None, None)])
     assert_close(layer.kernel, kernel, 0)
+
+
+def test_a_tree_layer_with_no_filter_may_have_weights_of_its_own():
+    layer, nodes = TreeParent(), rows([3, 0, 4], 2)
+    layer.add_weight(shape=())
+    assert_close(layer([nodes, PARENTS]), TreeParent()([nodes, PARENTS]), 0)
