@@ -3,6 +3,7 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "1"  # only this allocator keeps a peak
 
 import sys
 from collections.abc import Callable

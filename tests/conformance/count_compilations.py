@@ -21,8 +21,10 @@ JOB = sys.argv[2]
 x, parents = keras.Input((None, 64), ragged=True), keras.Input((None,), dtype="int32", ragged=True)
 if JOB == "others":
     y = layers.SequenceConv(4, 2, strides=2)(layers.ShuffleChannel(2)(x))
-    y = layers.SequenceWindowPool(pool_type="mean")(layers.SequenceConv(4, 2, groups=2)(y))
-    y = layers.SequenceSoftmax()(layers.SequenceWindowPool(padding="same")(y))
+    y = layers.SequenceWindowPool(strides=3, pool_type="mean")(
+        layers.SequenceConv(4, 2, groups=2)(y)
+    )
+    y = layers.SequenceSoftmax()(layers.SequenceWindowPool(1, 2, "same")(y))
     y = layers.SpectralNorm(keras.layers.Dense(2))(layers.SequencePool("average")(y))
     model = keras.Model(x, y)
 else:

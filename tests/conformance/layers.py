@@ -103,6 +103,9 @@ SAMPLES = [
         raw_calls=0,
     ),
     Sample("conv_grouped", lambda: layers.SequenceConv(6, 2, groups=2), RAGGED),
+    Sample(
+        "conv_pool", lambda: layers.SequenceConvPool(3, 2, pool_type="sqrt", pad_value=1.0), RAGGED
+    ),
     Sample("pool_mean", lambda: layers.SequencePool("mean"), _padded(3, 2, 4)),
     Sample(
         "window_pool", lambda: layers.SequenceWindowPool(3, 2, "same", pool_type="mean"), RAGGED

@@ -175,16 +175,19 @@ SAMPLES = [
     ),
     _conv("centred", 3, context_start=-1),
     _conv("past", 2, pad_rows=3, filters=1, context_start=-3),
+    _conv("narrowing", 2, filters=1, context_start=-1),
     _conv("strided", 3, pad_rows=4, context_start=-1, context_stride=2, dilation=2),
     _conv("valid", 3, padding="valid"),
     _conv("same", 3, padding="same", context_stride=2),
     _conv("grouped", 2, pad_rows=1, features=4, filters=6, context_stride=2, groups=2),
+    _conv("narrow", 7, padding="same", context_stride=2),
+    _conv("widening", 2, filters=5, context_start=-1),
     _conv("depthwise", 3, filters=2, padding="same", groups=2),
     Call(
         "sequence_window_pool", "max", SEQUENCES, {"pool_size": 3, "strides": 2, "padding": "same"}
     ),
     Call("sequence_window_pool", "mean", SEQUENCES, {"strides": 1, "pool_type": "mean"}),
-    # A stride beyond the window's size makes a pool gather, as it does when compiled.
+    # A stride beyond the window's size makes a pool gather, as it does on a GPU.
     *(
         Call("sequence_window_pool", f"{kind}-apart", SEQUENCES, {"strides": 3, "pool_type": kind})
         for kind in ("max", "mean")
@@ -209,7 +212,7 @@ SAMPLES = [
 # A sample whose backward pass differs from another's only in its indices or constants.
 REPEATS = {
     "spectral_norm": ("middle", "last", "axes", "tolerance"),
-    "sequence_conv": ("strided", "valid", "same"),
+    "sequence_conv": ("strided", "valid", "same", "widening"),
     "sequence_pool": ("sum", "sqrt", "last"),
     "ragged_tree_conv": ("paper",),
     "tree_pool": ("root",),

@@ -12,6 +12,9 @@ from tests.helpers import flat
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand", "tree_parent"}
+# These only move values, or leave all the arithmetic to one op of TensorFlow's.
+WITHOUT_KERNELS |= {"shuffle_channel-first", "sequence_conv-depthwise", "sequence_conv-narrow"}
+WITHOUT_KERNELS |= {f"sequence_pool-{x}" for x in ("sum", "average", "sqrt", "first", "last")}
 
 
 def uncompiled_float_ops(function):
@@ -67,7 +70,7 @@ def test_ops_stay_on_the_gpu(call, dtype):
     )
     assert found
     assert [pair for pair in found if not has_gpu_kernel(*pair)] == []
-    assert compiled or call.op in WITHOUT_KERNELS or str(call) == "shuffle_channel-first"
+    assert compiled or {call.op, str(call)} & WITHOUT_KERNELS
 
 
 @needs_registry

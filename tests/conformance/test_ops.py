@@ -20,7 +20,7 @@ from tests.conformance.ops import (
     Call,
 )
 from tests.helpers import assert_close, differences, flat, normal, set_xla
-from tfops._ops.conv import MULTIPLY_FIRST
+from tfops._ops.conv.gathered import MULTIPLY_FIRST
 
 each_backward = added(call=BACKWARDS, xla=XLA)
 # For what the core does alike for every op.
@@ -66,6 +66,7 @@ def assert_all_close(found, expected, tolerance=1e-7):
 
 def test_the_shorter_list_keeps_a_convolution_that_multiplies_first():
     kept = [c.arguments for c in BACKWARDS if isinstance(c, Call) and c.op == "sequence_conv"]
+    kept = [x for x in kept if "padding_data" not in x]
     assert any(MULTIPLY_FIRST * x["filter"].shape[1] <= x["x"].values.shape[1] for x in kept)
 
 

@@ -14,7 +14,7 @@ from tfops._core import blocks, mode
 from tfops._core.blocks import Gather, Items, Source
 from tfops._core.tracing import name_of, spec_of, traced
 
-__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Source", "kernel", "plain_on_cpu"]
+__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Source", "kernel", "on_cpu"]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
 # The batch sizes that `Kernel.on_vectors` compiles for as they are.
@@ -127,7 +127,6 @@ def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
     return functools.partial(Kernel, **settings)
 
 
-def plain_on_cpu() -> bool:
-    """Whether an op may take a form that suits no compiler, GPU or converter."""
-    now = mode.current()
-    return now.on_cpu and not now.compiles()
+def on_cpu() -> bool:
+    """Whether an op may take a form that suits no GPU, converter or caller's XLA."""
+    return mode.current().on_cpu

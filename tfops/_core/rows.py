@@ -73,6 +73,17 @@ def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(scatter_sum(tf.ones_like(ends), ends, size + 1))[:-1]
 
 
+@on_host
+def runs(starts: tf.Tensor, lengths: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """For each row, the `lengths` integers from its `starts` up. There are `size` in all.
+
+    `tf.ragged.range` is ten times faster, but a model that uses it can't be converted to LiteRT.
+    """
+    firsts = splits_of(lengths)[:-1]
+    jumps = lengths_of(tf.pad(starts - firsts, [[1, 0]]))
+    return tf.range(size) + tf.cumsum(scatter_sum(jumps, firsts, size + 1))[:-1]
+
+
 @shared
 @on_host
 def slots_of(splits: tf.Tensor, size: tf.Tensor) -> Slots:

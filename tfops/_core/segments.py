@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import on_host, scatter_sum
+from tfops._core.indexing import on_host, scatter_sum, sorted_sum
 from tfops._core.rows import splits_of
 from tfops._core.sums import CHUNK, row_sums
 
@@ -49,9 +49,4 @@ class Segments(NamedTuple):
         # On a CPU it is faster to sort the items first, but XLA has no sum of sorted segments.
         x, ids = tf.gather(x, self.order), tf.gather(self.ids, self.order)
         terms = (x if w is None else tf.gather(w, self.order)[:, None] * x for w in weights)
-        return [self._all(tf.math.segment_sum(y, ids)) for y in terms]
-
-    def _all(self, sums: tf.Tensor) -> tf.Tensor:
-        """`segment_sum` stops at the last id, which may be before or after the last segment."""
-        sums = sums[: self.count]
-        return tf.pad(sums, [[0, self.count - tf.shape(sums)[0]], [0, 0]])
+        return [sorted_sum(y, ids, self.count + 1)[:-1] for y in terms]

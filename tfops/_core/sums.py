@@ -4,9 +4,11 @@ Added one by one, a million float32 terms can be 1% off. So no running sum here 
 few hundred: the terms are added in chunks, then the chunks in chunks, then what is left.
 """
 
+import math
+
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, scatter_sum, sizes
+from tfops._core.indexing import on_host, sizes, sorted_sum
 from tfops._core.precision import widened
 from tfops._core.rows import row_of
 from tfops._core.tracing import one_call, shared
@@ -19,13 +21,15 @@ ROUNDS = 2
 @shared
 def total(x: tf.Tensor) -> tf.Tensor:
     """The sum over the first axis, in float32 for half precision."""
-    x, (count, *shape), rests = widened(x), sizes(x), []
+    (count, *shape), sums = sizes(x), []
+    # Flat, since TensorFlow copies a slice of a matrix unless each of its rows is aligned.
+    x, width = tf.reshape(widened(x), [-1]), math.prod(shape)
     for _ in range(ROUNDS):
-        chunks = count // CHUNK
-        x, rest = tf.split(x, [chunks * CHUNK, count % CHUNK])
-        rests.append(tf.reduce_sum(rest, 0))
-        x, count = tf.reduce_sum(tf.reshape(x, [CHUNK, chunks, *shape]), 0), chunks
-    return tf.add_n([tf.reduce_sum(x, 0), *rests])
+        count //= CHUNK
+        end = tf.cast(count, tf.int64) * tf.cast(CHUNK * width, tf.int64)
+        sums.append(x[end:])
+        x = tf.reduce_sum(tf.reshape(x[:end], [CHUNK, end // CHUNK]), 0)
+    return tf.reduce_sum(tf.reshape(tf.concat([x, *sums], 0), [-1, *shape]), 0)
 
 
 def outer_total(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -35,10 +39,11 @@ def outer_total(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.cast(total(widened(x) * widened(y)), x.dtype), [sizes(x)[1], -1])
 
 
-def row_sums(x: tf.Tensor, splits: tf.Tensor, rounds: int = ROUNDS) -> tf.Tensor:
+@shared
+def row_sums(x: tf.Tensor, splits: tf.Tensor, *, rounds: int = ROUNDS) -> tf.Tensor:
     """The sum of each row of the flat values `x`. One round is enough for counting."""
     for ids, count in _rounds(splits, tf.shape(x)[0], rounds):
-        x = scatter_sum(x, ids, count)
+        x = sorted_sum(x, ids, count)
     return x
 
 

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, scatter_sum, unless_finite
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
@@ -39,28 +39,30 @@ def _own_or_last(splits: tf.Tensor) -> tf.Tensor:
 
 @shared
 def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: float) -> Saving:
-    pooled, saved = _reduce(x, splits, pool_type)
+    saved = []
+    if pool_type in ("first", "last"):
+        pooled = Source.of(x).take(_ends(splits, pool_type))
+    elif pool_type == "max":
+        row = row_of(splits, tf.shape(x)[0])
+        pooled = tf.cast(_peaks(widened(x), row, tf.size(splits) - 1), x.dtype)
+        saved = [row, tf.stop_gradient(pooled)]
+    else:
+        pooled = tf.cast(_divided(row_sums(widened(x), splits), splits, pool_type), x.dtype)
     # Not a `where`: ONNX makes that a product, which keeps the NaN of an empty row's maximum.
     empty = tf.fill([1, x.shape[1]], tf.constant(pad_value, x.dtype))
     return Saving(tf.gather(tf.concat([pooled, empty], 0), _own_or_last(splits)), saved)
 
 
-def _reduce(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> Saving:
-    if pool_type in ("first", "last"):
-        return Saving(Source.of(x).take(_ends(splits, pool_type)), [])
-    wide = widened(x)
-    if pool_type != "max":
-        sums, lengths = row_sums(wide, splits), on_host(lengths_of)(splits)
-        return Saving(tf.cast(_divide.map([sums, lengths], pool_type=pool_type)[0], x.dtype), [])
-    row, rows = row_of(splits, tf.shape(x)[0]), tf.size(splits) - 1
-    peaks = tf.math.unsorted_segment_max(wide, row, rows)
-    # The segment maximum may skip NaN, and never goes below the lowest finite number. The count of
-    # steps that reach it shows both: NaN for the one, 0 for a row of -inf.
-    [hits] = _hits.map([wide, Gather(Source.of(peaks), row)])
-    ties = row_sums(hits, splits, rounds=1)
-    peaks = tf.where(ties > 0, peaks, tf.constant(-math.inf, wide.dtype))
-    peaks = tf.where(tf.not_equal(ties, ties), tf.constant(math.nan, wide.dtype), peaks)
-    return Saving(tf.cast(peaks, x.dtype), [hits, ties])
+def _peaks(x: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    peaks = tf.math.unsorted_segment_max(x, row, rows)
+
+    def corrections() -> tf.Tensor:
+        """The segment maximum may skip NaN, and never goes below the lowest finite number."""
+        above = tf.where(tf.equal(x, x), tf.cast(x > -math.inf, x.dtype), tf.stop_gradient(x))
+        counts = tf.reshape(scatter_sum(above, row, rows), tf.shape(peaks))  # for `vectorized_map`
+        return -tf.math.log(tf.sign(counts))  # NaN for a NaN, inf if all are -inf, and otherwise 0
+
+    return peaks - tf.stop_gradient(unless_finite(x, corrections, lambda: tf.zeros_like(peaks)))
 
 
 @shared
@@ -72,41 +74,32 @@ def _backward(
     pool_type: str,
     pad_value: float,
 ) -> tf.Tensor:
-    slots, g = slots_of(splits, tf.shape(x)[0]), widened(g)
-    if pool_type == "max":
-        hits, ties = saved
-        g, per_step = g / tf.maximum(ties, 1), [hits]
-    else:
-        per_step = [slots.step, slots.length]
-    [d_x] = _pool_gradient.map([Gather(Source.of(g), slots.row), *per_step], pool_type=pool_type)
-    return tf.cast(d_x, x.dtype)
-
-
-def _divided(x: tf.Tensor, lengths: tf.Tensor, pool_type: str) -> tf.Tensor:
-    if pool_type == "sum":
-        return x
-    lengths = tf.maximum(tf.cast(lengths, x.dtype), 1)[:, None]
-    return x / (lengths if pool_type == "average" else tf.sqrt(lengths))
-
-
-@kernel()
-def _divide(sums: tf.Tensor, lengths: tf.Tensor, *, pool_type: str) -> tf.Tensor:
-    return _divided(sums, lengths, pool_type)
+    if pool_type in ("first", "last"):
+        return Source.of(g).take(_row_if_picked(splits, tf.shape(x)[0], pool_type))
+    if pool_type != "max":
+        g = tf.cast(_divided(widened(g), splits, pool_type), x.dtype)
+        return tf.gather(g, row_of(splits, tf.shape(x)[0]))
+    row, peaks = saved[0], widened(saved[1])
+    [hits] = _hits.map([widened(x), Gather(Source.of(peaks), row)])
+    ties = tf.maximum(row_sums(hits, splits, rounds=1), 1)
+    shares = widened(g) / tf.where(tf.equal(peaks, peaks), ties, peaks)  # NaN spreads to its row
+    return tf.cast(hits * tf.gather(shares, row), x.dtype)
 
 
 @kernel()
 def _hits(x: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
-    """1 where a step reaches its row's maximum, NaN where it is NaN, and otherwise 0."""
-    return tf.stop_gradient(tf.where(tf.equal(x, x), tf.cast(tf.equal(x, peaks), x.dtype), x))
+    return tf.cast(tf.equal(x, peaks), x.dtype)
 
 
-@kernel()
-def _pool_gradient(g: tf.Tensor, *per_step: tf.Tensor, pool_type: str) -> tf.Tensor:
-    """`g` holds, for each step, the gradient of its row's result."""
-    if pool_type == "max":
-        return g * per_step[0]
-    step, length = per_step
-    if pool_type in ("first", "last"):
-        picked = tf.equal(step, 0 if pool_type == "first" else length - 1)
-        return tf.where(picked[:, None], g, tf.zeros_like(g))
-    return _divided(g, length, pool_type)
+@on_host
+def _row_if_picked(splits: tf.Tensor, total: tf.Tensor, pool_type: str) -> tf.Tensor:
+    slots = slots_of(splits, total)
+    picked = tf.equal(slots.step, 0 if pool_type == "first" else slots.length - 1)
+    return tf.where(picked, slots.row, tf.size(splits) - 1)
+
+
+def _divided(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> tf.Tensor:
+    if pool_type == "sum":
+        return x
+    lengths = tf.maximum(tf.cast(on_host(lengths_of)(splits), x.dtype), 1)[:, None]
+    return x / (lengths if pool_type == "average" else tf.sqrt(lengths))

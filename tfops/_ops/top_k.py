@@ -4,12 +4,23 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, sizes
+from tfops._core.indexing import on_host, sizes, unless_finite
+from tfops._core.kernel import on_cpu
 from tfops._core.op import Op
 from tfops._core.precision import widened
-from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, with_features
+from tfops._core.rows import (
+    as_matrix,
+    lengths_of,
+    over_rows,
+    row_of,
+    slots_of,
+    splits_of,
+    spread,
+    with_features,
+)
 
 MAX_K = 2**16
+LEAST_TILE = 3  # steps. Smaller tiles save less than they cost.
 MOST_PADDING = 16  # times the input and the output. With more, sorting is the faster.
 
 
@@ -23,19 +34,73 @@ def top_k(x: tf.Tensor, splits: tf.Tensor, *, k: int, pad_value: str) -> tf.Tens
 
 def _cells(x: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
     """`[rows, k, features]`: the chosen entries of the flattened `x`, or of a step after it."""
-    total, features = sizes(x)
     x = widened(x)
-    keys = tf.where(tf.equal(x, x), x, tf.constant(math.inf, x.dtype))  # so that a NaN shows
-    width, lopsided = _width(splits, total, k)
+    infinity = tf.constant(math.inf, x.dtype)
+    keys = unless_finite(x, lambda: tf.where(tf.equal(x, x), x, infinity), lambda: x)  # NaN shows
+    slots = (_by_tiles if on_cpu() else _largest)(keys, splits, k)
+    return tf.transpose(_cells_of(slots, splits, keys), [0, 2, 1])
+
+
+def _cells_of(slots: tf.Tensor, splits: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """For `[rows, features, n]` slots. A short row's choices run on into the slots after it."""
+    total, features = sizes(x)
+    slots = tf.maximum(slots, tf.cast(slots >= splits[1:, None, None], tf.int32) * total)
+    each = tf.range(features, dtype=tf.int64)[:, None]
+    return tf.cast(tf.minimum(slots, total), tf.int64) * features + each
+
+
+def _by_tiles(keys: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
+    """The same as `_largest`, with less work for TensorFlow's slow `top_k` on long rows.
+
+    The `k` largest keys of a row lie in the `k` tiles of steps with the largest maxima.
+    """
+    size, tiles, members = _tiles(splits, tf.shape(keys)[0], k)
+    extended, features = _extended(keys), keys.shape[1]
+    best = _largest(tf.reduce_max(tf.gather(extended, members), 0), tiles, k)
+    starts = splits[:-1, None, None] + (best - tiles[:-1, None, None]) * size
+
+    def within_tiles() -> tf.Tensor:
+        slots = tf.reshape(starts, [-1, 1]) + tf.range(size)
+        cells = _cells_of(tf.reshape(slots, [-1, features, k * size]), splits, keys)
+        values = tf.gather(tf.reshape(extended, [-1]), cells)
+        places = _ascending(tf.math.top_k(values, k).indices)
+        firsts = tf.range(tf.size(starts) // k)[:, None] * (k * size)
+        return tf.gather(tf.reshape(slots, [-1]), firsts + tf.reshape(places, [-1, k]))
+
+    slots = tf.cond(size > 1, within_tiles, lambda: tf.reshape(starts, [-1, k]))
+    return tf.reshape(slots, [-1, features, k])
+
+
+@on_host
+def _tiles(splits: tf.Tensor, total: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The steps in a tile, the rows' splits in tiles, and `[steps in a tile, tiles]` slots."""
+    rows = tf.size(splits) - 1
+    # Tiles shorten the padding up to the longest row, but must not dwarf the usual row.
+    longest = tf.minimum(_width(splits, total, k)[0], 6 * (total // tf.maximum(rows, 1)))
+    size = tf.cast(tf.sqrt(tf.cast(longest, tf.float32) / (2 * k)), tf.int32)
+    size = tf.where(size >= LEAST_TILE, size, 1)
+    tiles = splits_of((lengths_of(splits) + (size - 1)) // size)
+    slots = slots_of(tiles, (total + rows * (size - 1)) // size)
+    members = tf.gather(splits, slots.row) + slots.step * size + tf.range(size)[:, None]
+    return size, tiles, tf.where(members < spread(splits[1:], slots.row), members, total)
+
+
+def _largest(keys: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
+    """`[rows, features, k]`: the slots of each row's largest keys, in their order."""
+    width, lopsided = _width(splits, tf.shape(keys)[0], k)
     slots = tf.cond(
         lopsided, lambda: _by_sorting(keys, splits, k), lambda: _by_padding(keys, splits, k, width)
     )
-    slots = tf.reshape(slots, [-1, features, k])
-    # A short row's choices run on into the slots after it.
-    slots = tf.cast(-tf.math.top_k(-slots, k).values, tf.int64)
-    inside = tf.cast(slots < tf.cast(splits[1:], tf.int64)[:, None, None], tf.int64)
-    slots = inside * slots + (1 - inside) * tf.cast(total, tf.int64)
-    return tf.transpose(slots, [0, 2, 1]) * features + tf.range(features, dtype=tf.int64)
+    return _ascending(tf.reshape(slots, [-1, keys.shape[1], k]))
+
+
+def _ascending(ids: tf.Tensor) -> tf.Tensor:
+    return -tf.math.top_k(-ids, ids.shape[-1]).values
+
+
+def _extended(keys: tf.Tensor) -> tf.Tensor:
+    # Not `tf.pad`, whose value TensorFlow 2.18's `vectorized_map` replaces with 0.
+    return tf.concat([keys, tf.constant(-math.inf, keys.dtype, [1, keys.shape[1]])], 0)
 
 
 @on_host
@@ -47,9 +112,7 @@ def _width(splits: tf.Tensor, total: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.T
 
 def _by_padding(keys: tf.Tensor, splits: tf.Tensor, k: int, width: tf.Tensor) -> tf.Tensor:
     """`top_k` is stable, so a real -inf comes before the padding."""
-    # Not `tf.pad`, whose value TensorFlow 2.18's `vectorized_map` replaces with 0.
-    extended = tf.concat([keys, tf.constant(-math.inf, keys.dtype, [1, keys.shape[1]])], 0)
-    padded = tf.gather(extended, _first_slots(splits, width, tf.shape(keys)[0]))
+    padded = tf.gather(_extended(keys), _first_slots(splits, width, tf.shape(keys)[0]))
     steps = tf.math.top_k(tf.transpose(padded, [0, 2, 1]), k, sorted=True).indices
     return splits[:-1, None, None] + steps
 

@@ -4,6 +4,7 @@ from tfops.layers._on_padded import OnPadded
 from tfops.layers._per_step import PerStep
 from tfops.layers._ragged_reshape import RaggedReshape
 from tfops.layers._sequence_conv import SequenceConv
+from tfops.layers._sequence_conv_pool import SequenceConvPool
 from tfops.layers._sequence_expand import SequenceExpand
 from tfops.layers._sequence_pool import SequencePool
 from tfops.layers._sequence_positions import SequencePositions
@@ -24,6 +25,7 @@ __all__ = [
     "PerStep",
     "RaggedReshape",
     "SequenceConv",
+    "SequenceConvPool",
     "SequenceExpand",
     "SequencePool",
     "SequencePositions",

@@ -5,18 +5,14 @@ from typing import Any
 import tensorflow as tf
 
 from tfops import raw
-from tfops._core import checks
 from tfops._keras.base import register
-from tfops._keras.filter_layer import FilterLayer
+from tfops._keras.conv_layer import ConvLayer
 from tfops._keras.shapes import Shape
-from tfops._keras.steps import Steps
-from tfops._keras.window_layer import WindowLayer, single
-from tfops._ops.conv import group_width
-from tfops._ops.window import PADDINGS, check_window, place_window
+from tfops._keras.window_layer import WindowLayer
 
 
 @register
-class SequenceConv(FilterLayer, WindowLayer):
+class SequenceConv(ConvLayer, WindowLayer):
     """`Conv1D` applied to each row alone, with the same kernel.
 
     Args:
@@ -46,17 +42,6 @@ class SequenceConv(FilterLayer, WindowLayer):
     (TensorShape([3, None, 16]), array([3, 0, 1]))
     """
 
-    _arguments = (
-        "filters",
-        "kernel_size",
-        "strides",
-        "padding",
-        "dilation_rate",
-        "groups",
-        "context_start",
-        "padding_trainable",
-    )
-
     def __init__(
         self,
         filters: int,
@@ -80,6 +65,14 @@ class SequenceConv(FilterLayer, WindowLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(
+            filters,
+            kernel_size,
+            strides=strides,
+            padding=padding,
+            dilation_rate=dilation_rate,
+            groups=groups,
+            context_start=context_start,
+            padding_trainable=padding_trainable,
             activation=activation,
             use_bias=use_bias,
             kernel_initializer=kernel_initializer,
@@ -91,56 +84,11 @@ class SequenceConv(FilterLayer, WindowLayer):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.filters = checks.integer("filters", filters, 1)
-        self._outputs = (self.filters,)
-        self.groups = self.filters // group_width(groups, self.filters, "`filters`")
-        self.padding = checks.choice("padding", padding, PADDINGS)
-        sizes = map(single, (kernel_size, strides, dilation_rate))
-        window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
-        if context_start is not None and padding != "same":
-            raise ValueError(
-                "`context_start` places the window itself, so `padding` must keep its default. "
-                f"Received: context_start={context_start!r}, padding={padding!r}"
-            )
-        window = place_window(window, context_start, padding if context_start is None else None)
-        if padding_trainable and window.up + window.down == 0:
-            raise ValueError(
-                "`padding_trainable` needs a window that can leave the row. "
-                f"Received: kernel_size={window.size}, padding={padding!r}"
-            )
-        self.kernel_size, self.strides = window.size, window.stride
-        self.dilation_rate = window.dilation
-        self.context_start = None if context_start is None else window.start
-        self.padding_trainable = padding_trainable
-        self._window = window
-
-    def build(self, input_shape: Shape) -> None:
-        features = self._features(input_shape)
-        shape = (self.kernel_size, group_width(self.groups, features, "the features"), self.filters)
-        self._add_kernel_and_bias(shape, self.kernel_initializer)
-        self.padding_data = None
-        if self.padding_trainable:
-            rows = self._window.up + self._window.down
-            self.padding_data = self.add_weight(
-                name="padding_data", shape=(rows, features), initializer="zeros"
-            )
-
-    def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
-        self._features(inputs.shape, self.kernel.shape[1] * self.groups)
-        steps = self._steps(checks.floats("inputs", inputs), mask)
-        if steps.rows.flat_values.shape.rank != 2:
-            raise ValueError(
-                f"The input of `{self.name}` must have one axis of features; nested rows must be "
-                f"ragged. Received: shape {inputs.shape}"
-            )
-        return steps, {}
 
     def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
-        kernel = checks.weights("kernel", self.kernel, rows.dtype)
         outputs = raw.sequence_conv(
             rows,
-            tf.reshape(kernel, [self.kernel_size * kernel.shape[1], self.filters]),
-            self.padding_data,
+            *self._filter_and_padding(rows.dtype),
             context_length=self.kernel_size,
             context_start=self.context_start or 0,
             context_stride=self.strides,

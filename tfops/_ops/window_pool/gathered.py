@@ -7,7 +7,7 @@ whose windows can hold it.
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, unless_finite
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.rows import slots_of
@@ -52,13 +52,18 @@ MAX, AVERAGE = Op(_max, _max_backward), Op(_average, _average_backward)
 def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
     """The maxima, and the first place in each window that holds its maximum."""
     size, peaks = windows.shape[0], tf.reduce_max(windows, 0)
-    numbers = tf.equal(windows, windows)
-    # XLA's maximum skips NaN on a CPU. This logarithm is NaN where a window holds one, or else 0.
-    peaks += tf.math.log(2 * tf.reduce_min(tf.cast(numbers, peaks.dtype), 0) - 1)
+
+    def nan_or_zero() -> tf.Tensor:
+        """XLA's maximum skips NaN on a CPU, and so may a converter's."""
+        return tf.math.log(
+            2 * tf.reduce_min(tf.cast(tf.equal(windows, windows), peaks.dtype), 0) - 1
+        )
+
+    peaks += unless_finite(windows, nan_or_zero, lambda: tf.zeros_like(peaks))
     # Not a sum with the places: TensorFlow 2.22's XLA on a CPU keeps the first float range that it
     # has reduced over, and reads past its end for a longer one.
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
-    beaten = numbers & tf.not_equal(windows, peaks)
+    beaten = tf.equal(windows, windows) & tf.not_equal(windows, peaks)
     candidates = tf.where(beaten, tf.constant(size, windows.dtype), places)
     return [peaks, tf.stop_gradient(tf.reduce_min(candidates, 0))]
 

@@ -1,0 +1,140 @@
+"""All the rows laid end to end in one column, for TensorFlow's own sliding ops.
+
+Each row starts on a multiple of the stride, and gaps keep every window within its own row. For
+size 3 and stride 2, "same":
+
+    cells     . a b c . . d e . .       a dot is a gap
+    slots     0   1   2   3   4         a slot is a window; the outputs are 0, 1 and 3
+
+The column is then cut into a batch of pieces, because those ops share their work among threads by
+the batch. Each piece repeats the first cells of the next, so that its last window is whole.
+"""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfops._core.indexing import on_host, sizes
+from tfops._core.rows import lengths_of, runs, splits_of
+from tfops._core.tracing import shared
+from tfops._ops.window import Window, reads_of_steps
+
+MAX_DILATION = 16  # a gap is about as long as a window's span
+
+
+class Layout(NamedTuple):
+    step_of_cell: tf.Tensor  # `[pieces, cells]`, with the number of steps in a gap
+    cell_of_step: tf.Tensor  # not counting a repeat
+    output_of_slot: tf.Tensor  # `[pieces, slots]`, with the number of outputs in an unused slot
+    slot_of_output: tf.Tensor
+
+
+def suits(window: Window) -> bool:
+    """Whether the windows leave no holes, and each starts at or before its own step."""
+    plain = window.dilation == 1 or (window.stride == 1 and window.dilation <= MAX_DILATION)
+    return plain and window.stride <= window.size and -window.span < window.start <= 0
+
+
+@shared
+@on_host
+def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
+    stride, lengths = window.stride, lengths_of(splits)
+    outputs, before = window.output_length(lengths), -window.starts(lengths)
+    # A row's last windows may reach into the gap that the next row starts with.
+    least = (window.span - stride) // 2 if window.rule == "same" else window.up
+    before, reach = before * tf.sign(lengths), (outputs - 1) * stride + (window.span - least)
+    slots = splits_of(_ceil(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
+    # Their number comes from shapes alone, which lets XLA compile a caller's function only once.
+    most = total + tf.minimum(tf.size(lengths), total) * _longest_gap(window, least)
+    pieces, piece = _cut(_ceil(most, stride), window)
+    advance, repeated = piece * stride, window.span - stride
+
+    starts = slots[:-1] * stride + before
+    cell = runs(starts, lengths, total)
+    steps = _items_at(starts, splits, (pieces + 1) * advance)
+    steps = tf.reshape(steps, [pieces + 1, advance])
+    count = total if window.keeps_lengths else tf.reduce_sum(outputs)
+    return Layout(
+        tf.concat([steps[:-1], steps[1:, :repeated]], 1),
+        cell + cell // advance * repeated,
+        tf.reshape(_items_at(slots[:-1], splits_of(outputs), pieces * piece), [pieces, piece]),
+        runs(slots[:-1], outputs, count),
+    )
+
+
+def _longest_gap(window: Window, least: int) -> int:
+    """The most cells that a row takes beyond its own steps."""
+    return max(window.up, window.span - 1 - least) * (window.rule != "valid") + window.stride - 1
+
+
+def _cut(slots: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
+    """The number of pieces, and the slots of each. The repeats add about a sixteenth.
+
+    A piece has a multiple of 16 slots, because oneDNN takes a millisecond to set up each new shape.
+    """
+    unit, overlap = 16 * window.dilation, _ceil(window.size, window.stride)
+    pieces = tf.maximum(_ceil(slots, unit * max(overlap, 16)), 1)
+    return pieces, unit * tf.maximum(_ceil(slots, unit * pieces), _ceil(overlap, 16))
+
+
+def _items_at(starts: tf.Tensor, splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """The item in each of `size` places when the rows begin at `starts`, or else their number."""
+    count, lengths = splits[-1], lengths_of(splits)
+    gaps = tf.concat([starts, [size]], 0) - tf.pad(starts + lengths, [[1, 0]])
+    firsts = tf.stack([tf.fill(tf.shape(splits), count), splits], 1)
+    counts = tf.stack([gaps, tf.pad(lengths, [[0, 1]])], 1)
+    return tf.minimum(runs(tf.reshape(firsts, [-1]), tf.reshape(counts, [-1]), size), count)
+
+
+@on_host
+def without_unread(layout: Layout, splits: tf.Tensor, total: tf.Tensor, window: Window) -> Layout:
+    """Leave a gap in place of each step that no output reads."""
+    if window.reads_every_step or (window.rule == "same" and window.dilation == 1):
+        return layout
+    reads = reads_of_steps(splits, total, window)
+    last_tap = tf.minimum(reads.anchor // window.dilation, window.size - 1)
+    read = reads.anchor - last_tap * window.dilation <= (reads.length - 1) * window.stride
+    kept = tf.concat([tf.where(read, tf.range(total), total), [total]], 0)
+    return layout._replace(step_of_cell=tf.gather(kept, layout.step_of_cell))
+
+
+def laid_out(x: tf.Tensor, indices: tf.Tensor, window: Window, filler: float = 0) -> tf.Tensor:
+    """The pieces as images. Each is one pixel high, which is the fastest, unless it is dilated.
+
+    Then it is `dilation` pixels wide, so that the steps of a window lie one above the other.
+    """
+    extended = tf.concat([x, tf.constant(filler, x.dtype, [1, x.shape[1]])], 0)
+    return tf.gather(extended, tf.reshape(indices, image_shape(indices, window)))
+
+
+def image_shape(indices: tf.Tensor, window: Window) -> list[Any]:
+    pieces, size = sizes(indices)
+    wide = window.dilation
+    return [pieces, size // wide, wide] if wide > 1 else [pieces, 1, size]
+
+
+def picked(images: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.reshape(images, [-1, images.shape[-1]]), indices)
+
+
+def to_steps(d_cells: tf.Tensor, layout: Layout, window: Window) -> tf.Tensor:
+    """The gradient of the steps: that of their cells, and of the repeats of those."""
+    repeated, features = window.span - window.stride, d_cells.shape[-1]
+    if not repeated:
+        return picked(d_cells, layout.cell_of_step)
+    steps, real = _repeats(layout, repeated)
+    repeats = tf.reshape(d_cells, [*sizes(layout.step_of_cell), features])[:-1, -repeated:]
+    repeats = tf.where(real, repeats, tf.zeros([], repeats.dtype))
+    return tf.tensor_scatter_nd_add(picked(d_cells, layout.cell_of_step), steps, repeats)
+
+
+@on_host
+def _repeats(layout: Layout, repeated: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The step of each repeat, or 0 in a gap, and which are steps. The last piece has none."""
+    steps = layout.step_of_cell[:-1, -repeated:, None]
+    real = steps < tf.size(layout.cell_of_step)
+    return tf.where(real, steps, 0), real
+
+
+def _ceil(count: tf.Tensor | int, size: tf.Tensor | int) -> tf.Tensor:
+    return count if isinstance(size, int) and size == 1 else (count + (size - 1)) // size

@@ -1,0 +1,76 @@
+"""Convolution by gathers and matrix products, in two designs that differ in what they gather.
+
+Neither design keeps its windows for the backward pass. The input's gradient and the filter's come
+from separate ops, so a graph drops the one that nobody asked for.
+"""
+
+import tensorflow as tf
+
+from tfops._core.indexing import on_host
+from tfops._core.kernel import Gather, Source
+from tfops._core.op import Op, Saving
+from tfops._core.precision import widened
+from tfops._core.sums import CHUNK, few_sums
+from tfops._ops.conv import products, taps
+from tfops._ops.window import Window
+
+MULTIPLY_FIRST = 2  # from this many times more features than filters
+
+
+def _windows(x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, window: Window) -> Saving:
+    *padding, splits = others
+    read = taps.steps_read(splits, tf.shape(x)[0], window, padded=bool(padding))
+    y = products.of_windows(_gathered(x, padding, read), filter, _groups(x, filter))
+    return Saving(y, [read])
+
+
+def _windows_backward(
+    g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, window: Window
+) -> list[tf.Tensor]:
+    *padding, _, read = others
+    rows, groups = window.up + window.down if padding else 0, _groups(x, filter)
+    d_filter = products.to_filter(_gathered(x, padding, read), g, filter, groups)
+    d_windows = widened(products.to_windows(g, filter, groups))
+    d_x = tf.math.unsorted_segment_sum(d_windows, read, rows + tf.shape(x)[0] + 1)[rows:-1]
+    gradients = [tf.cast(d_x, x.dtype), d_filter]
+    if padding:  # many outputs read each of its rows, so those sums are taken in chunks
+        sums = few_sums(d_windows, on_host(tf.minimum)(read, rows), rows + 1, max(CHUNK, rows))
+        gradients.append(tf.cast(sums[:rows], x.dtype))
+    return gradients
+
+
+def _steps(x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, *, window: Window) -> tf.Tensor:
+    """With few filters it moves less to multiply every step by every tap, and gather after."""
+    read, groups = taps.steps_read(splits, tf.shape(x)[0], window, False), _groups(x, filter)
+    if x.shape[1] < MULTIPLY_FIRST * window.stride * filter.shape[2]:
+        return products.of_windows(_gathered(x, [], read), filter, groups)
+    terms = products.to_windows(Source.of(x).extended, products.transposed(filter, groups), groups)
+    terms = tf.gather(tf.reshape(terms, [-1, filter.shape[2]]), taps.products_read(read))
+    return tf.cast(tf.reduce_sum(widened(terms), 1), x.dtype)
+
+
+def _steps_backward(
+    g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, *, window: Window
+) -> list[tf.Tensor]:
+    """Each step gathers the gradients of the outputs that read it, one for each tap."""
+    outputs, groups = tf.shape(g)[0], _groups(x, filter)
+    readers = taps.readers(splits, tf.shape(x)[0], outputs, window)
+    received, back = Gather(Source.of(g), readers), products.transposed(filter, groups)
+    # Zero times an unread NaN would spoil the filter's gradient, so such a step is read as zeros.
+    steps = x if window.reads_every_step else _gathered(x, [], taps.own_if_read(readers, outputs))
+    d_back = products.to_filter(received, steps, back, groups)
+    return [products.of_windows(received, back, groups), products.transposed(d_back, groups)]
+
+
+# Both passes gather `size * features` values for each output.
+BY_OUTPUTS = Op(_windows, _windows_backward)
+# The backward pass gathers `size * filters` gradients for each step.
+BY_STEPS = Op(_steps, _steps_backward)
+
+
+def _groups(x: tf.Tensor, filter: tf.Tensor) -> int:
+    return x.shape[1] // filter.shape[1]
+
+
+def _gathered(x: tf.Tensor, padding: list[tf.Tensor], read: tf.Tensor) -> Gather:
+    return Gather(Source.of(tf.concat([*padding, x], 0) if padding else x), read)
