@@ -8,7 +8,7 @@ import tfops
 from tests.axes import COMPILED, PLAIN, added
 from tests.helpers import assert_close, normal, rows
 from tfops import raw
-from tfops._core.blocks import SIZES
+from tfops._core.blocks import CPU_BLOCKS, SIZES
 
 FILTER = normal(3 * 4, 4, dtype="float64")
 
@@ -40,7 +40,8 @@ def test_blocks_agree_with_one_pass(name, xla):
             loss = tf.reduce_sum(tf.sin(y))
         return [y, *map(tf.convert_to_tensor, tape.gradient(loss, [x.values, filter]))]
 
-    for total in [size + more for size in SIZES for more in (-1, 0, 1)] + [70_001]:
+    edges = [SIZES[0], *(CPU_BLOCKS * size for size in SIZES[1:])]
+    for total in [edge + more for edge in edges for more in (-1, 0, 1)] + [70_001]:
         lengths = np.random.default_rng(total).multinomial(total, np.ones(600) / 600)
         x = rows(lengths, 4, dtype="float64")
         with tfops.without_xla():

@@ -149,6 +149,7 @@ PADDED = {"nodes_vector": normal(3, 6, 2), "edge_set": EDGES, "filter": normal(2
 # A parent after its child, an empty row, and a forest.
 PARENTS = id_rows([2, 2, -1, 2, 0, 4], [], [-1, -1, 1])
 RAGGED = {"nodes": rows([6, 0, 3], 2), "parents": PARENTS, "filter": normal(2, 3, 2)}
+NARROWING = {**RAGGED, "nodes": rows([6, 0, 3], 8), "filter": normal(8, 3, 1)}
 BY_EDGES = {"nodes": rows([5, 1, 2], 2), "edge_set": EDGES, "filter": normal(2, 3, 2)}
 TREES = {"nodes": RAGGED["nodes"], "parents": PARENTS}
 CODING = {
@@ -202,6 +203,7 @@ SAMPLES = [
     Call("tree_conv", "paddle", PADDED, {"max_depth": 3}),
     Call("ragged_tree_conv", "paper", RAGGED, {"max_depth": 3, "coefficients": "paper"}),
     Call("ragged_tree_conv", "edges", BY_EDGES, {"parents": None}),
+    Call("ragged_tree_conv", "narrowing", NARROWING, {"max_depth": 5}),
     Call("tree_coding", "forest", CODING),
     Call("tree_pool", "parts", TREES, {"pool_type": "three_way", "top_fraction": 0.2}),
     Call("tree_pool", "root", TREES, {"pool_type": "root", "pad_value": -2.0}),

@@ -8,8 +8,8 @@ import tensorflow as tf
 from tfops._core.indexing import first_rows, on_host, sizes
 from tfops._core.precision import accumulator, widened
 
-# What compiled kernels see, whatever the number of items. Each serves from its own size up.
-SIZES = (512, 4096, 32768)
+SIZES = (512, 4096, 32768)  # what compiled kernels see, whatever the number of items
+CPU_BLOCKS = 4  # so that a CPU, whose calls are cheap, wastes at most a fifth of its work on zeros
 
 
 class Source(NamedTuple):
@@ -51,8 +51,9 @@ def count_of(items: Items) -> tf.Tensor:
 
 
 @on_host
-def fixed_size(count: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_max(tf.where(tf.constant(SIZES) <= count, SIZES, SIZES[0]))
+def fixed_size(count: tf.Tensor, blocks: int) -> tf.Tensor:
+    """The largest of `SIZES` of which the items fill at least `blocks`."""
+    return tf.reduce_max(tf.where(tf.constant(SIZES) <= count // blocks, SIZES, SIZES[0]))
 
 
 @on_host
@@ -90,7 +91,8 @@ def in_blocks(
     def step(i: tf.Tensor, arrays: Any, sums: Any) -> Any:
         results = tf.nest.flatten(function(*(cut(i) for cut in cutters)))
         shapes[:] = [result.shape for result in results]
-        arrays = [array.write(i, x) for array, x in zip(arrays, results, strict=False)]
+        real = tf.minimum(count - i * size, size)
+        arrays = [a.write(i, first_rows(x, real)) for a, x in zip(arrays, results, strict=False)]
         sums = [tf.ensure_shape(total + widened(results[-1]), total.shape) for total in sums]
         return i + 1, arrays, sums
 
@@ -101,7 +103,7 @@ def in_blocks(
         lambda i, *_: i < blocks, step, (0, arrays, sums), parallel_iterations=2
     )
     results = [
-        first_rows(tf.reshape(array.stack(), [blocks * size, *shape[1:]]), count)
+        tf.reshape(array.concat(), [count, *shape[1:]])
         for array, shape in zip(arrays, shapes, strict=False)
     ]
     return results + [tf.cast(total, dtype) for total in sums]

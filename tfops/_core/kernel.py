@@ -74,7 +74,8 @@ class Kernel:
             return self._compiled((*parts, *shared), axes, options)
 
         if now.compiles(self._pays_on_cpu):
-            function, size = compiled, blocks.fixed_size(blocks.count_of(items))
+            least = blocks.CPU_BLOCKS if now.on_cpu else 1
+            function, size = compiled, blocks.fixed_size(blocks.count_of(items), least)
         elif block and now.on_cpu:
             function, size = plain, blocks.even_size(blocks.count_of(items), block)
         else:

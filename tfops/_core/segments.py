@@ -1,5 +1,6 @@
 """Sums over segments, by the fastest op that the place where they run allows."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from tfops._core.rows import splits_of
 from tfops._core.sums import CHUNK, row_sums
 
 Weights = tuple[tf.Tensor | None, ...]
+Sums = Callable[[tf.Tensor, Weights], list[tf.Tensor]]
 
 
 class Segments(NamedTuple):
@@ -25,12 +27,13 @@ class Segments(NamedTuple):
 
     def sums(self, x: tf.Tensor, *weights: tf.Tensor | None) -> list[tf.Tensor]:
         """For each of `weights`, which is `[items]` or None for ones: `[count, features]`."""
-        sums = tf.cond(
-            self.longest > 2 * CHUNK,
-            lambda: self._in_chunks(x, weights),
-            lambda: self._at_once(x, weights),
-        )
-        return tf.nest.flatten(sums)
+        return self.with_sums(lambda sums: sums(x, weights))
+
+    def with_sums(self, work: Callable[[Sums], list[tf.Tensor]]) -> list[tf.Tensor]:
+        """`work(sums)`, for work with a loop: tf2onnx can't convert a `cond` inside one."""
+        long = self.longest > 2 * CHUNK
+        results = tf.cond(long, lambda: work(self._in_chunks), lambda: work(self._at_once))
+        return tf.nest.flatten(results)
 
     def _in_chunks(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
         terms = tf.stack([x if w is None else w[:, None] * x for w in weights], 1)

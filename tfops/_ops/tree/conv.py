@@ -9,15 +9,16 @@ inner nodes alone.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, sizes
+from tfops._core.kernel import Source
 from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
+from tfops._core.segments import Sums
 from tfops._core.sums import outer_total
 from tfops._ops.tree.forest import Forest
 from tfops._ops.tree.inner import Inner, inner_nodes, products
@@ -26,6 +27,7 @@ from tfops._ops.tree.moves import take
 
 COEFFICIENTS = ("paddle", "paper")
 MAX_DEPTH = 64
+MULTIPLY_FIRST = 8  # from this many times more features than outputs
 _PRODUCT = Op(tf.matmul, lambda g, x, w: [tf.matmul(g, w, transpose_b=True), outer_total(x, g)])
 
 
@@ -38,60 +40,99 @@ def check_options(max_depth: Any, coefficients: Any) -> int:
 def convolve(
     x: tf.Tensor, _: tf.Tensor, forest: Forest, filter: tf.Tensor, *, depth: int, coefficients: str
 ) -> tf.Tensor:
-    out_shape = filter.shape[2:]
-    filter = tf.reshape(filter, [filter.shape[0], 3, out_shape.num_elements()])
-    inner, weights = inner_nodes(forest, accumulator(x.dtype)), _weights(depth, coefficients)
-    filters = tf.transpose(widened(filter), [1, 0, 2])
-    sum_levels = functools.partial(Op(_sum_levels, _spread_levels), widened(x), layout=(inner,))
-    to_nodes = functools.partial(Op(_to_nodes, _to_inner), layout=(inner,))
+    dtype, out_shape = x.dtype, filter.shape[2:]
+    x, filter = _narrowed(x, tf.reshape(filter, [filter.shape[0], 3, out_shape.num_elements()]))
+    inner = inner_nodes(forest, accumulator(dtype))
+    left, right, top = tf.unstack(widened(filter), axis=1)
+    sides, scale = (
+        ([left, right], depth) if coefficients == "paddle" else ([right, left], depth - 1)
+    )
+    layout, options = (inner,), {"levels": depth - 1, "scale": scale}
+    to_nodes = functools.partial(Op(_to_nodes, _to_inner), layout=layout)
     # Either way, the inner nodes take two products, and all nodes one.
     if depth == 2:
-        sums, filters = sum_levels(weights=None), _mix(weights.T, filters)
-        top = widened(_PRODUCT(x, filter[:, 2]))
+        sums = Op(_sum_children, _to_children)(widened(x), layout=layout)
+        sides, own = _unweighted([*sides, top], 1 / scale), widened(_PRODUCT(x, filter[:, 2]))
     else:
-        *sums, below = sum_levels(weights=weights)
-        filters, top = filters[:2], _PRODUCT(widened(x) + to_nodes(below), filters[2])
-    result = top + to_nodes(products(filters, *sums))
-    return tf.reshape(tf.cast(result, x.dtype), [tf.shape(x)[0], *out_shape])
+        *sums, below = Op(_sum_levels, _spread_levels)(widened(x), layout=layout, **options)
+        own = _PRODUCT(widened(x) + to_nodes(below), top)
+    result = own + to_nodes(products(tf.stack(sides), *sums))
+    return tf.reshape(tf.cast(result, dtype), [tf.shape(x)[0], *out_shape])
 
 
-def _weights(depth: int, coefficients: str) -> np.ndarray:
-    """`[3, 2 * (depth - 1)]`: left, right and top, from each level's sums of `x` and of `p * x`."""
-    side = np.arange(1, depth) / (depth if coefficients == "paddle" else depth - 1)
-    near, far, top = [0 * side, side], [side, -side * side], [1 - side, 0 * side]
-    rows = [near, far, top] if coefficients == "paddle" else [far, near, top]
-    return np.transpose(rows, [0, 2, 1]).reshape(3, -1)
+def _narrowed(x: tf.Tensor, filter: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """With few outputs, multiply first and sum narrower values. The new filter only picks them."""
+    features, _, outputs = filter.shape
+    if features < MULTIPLY_FIRST * outputs:
+        return x, filter
+    x = _PRODUCT(widened(x), tf.reshape(widened(filter), [features, -1]))
+    return x, tf.reshape(tf.eye(3 * outputs, dtype=x.dtype), [-1, 3, outputs])
 
 
-def _mix(weights: np.ndarray, x: tf.Tensor) -> tf.Tensor:
-    """Multiply the first of the three axes of `x` by the small matrix `weights`."""
-    count, *others = sizes(x)
-    mixed = tf.cast(weights, x.dtype) @ tf.reshape(x, [count, -1])
-    return tf.reshape(mixed, [len(weights), *others])
+def _weighted(sums: list[tf.Tensor], side: Any) -> list[tf.Tensor]:
+    """From a level's sums of `x` and of `p * x`: what it gives the two sides, and the top."""
+    plain, scaled = sums
+    near = side * scaled
+    return [near, side * (plain - near), (1 - side) * plain]
 
 
-def _sum_levels(x: tf.Tensor, inner: Inner, *, weights: np.ndarray | None) -> list[tf.Tensor]:
-    """The two sums of the children, or with `weights`, the left, right and top of all levels."""
-    sums = inner.children.sums(x, None, inner.p)
-    if weights is None:
-        return sums
-    while len(sums) < weights.shape[1]:
-        sums += inner.inner_children.sums(sums[-2], None)
-    return tf.unstack(_mix(weights, tf.stack(sums)))
+def _unweighted(parts: list[tf.Tensor], side: Any) -> list[tf.Tensor]:
+    """The transpose of `_weighted`."""
+    near, far, top = parts
+    far = side * far
+    return [far + (1 - side) * top, side * (near - far)]
 
 
-def _spread_levels(*arguments: Any, weights: np.ndarray | None) -> tf.Tensor:
-    """Each level's gradient joins the one from the level above, and goes down to the children."""
+def _sum_children(x: tf.Tensor, inner: Inner) -> list[tf.Tensor]:
+    return inner.children.sums(x, None, inner.p)
+
+
+def _to_children(d_plain: tf.Tensor, d_scaled: tf.Tensor, _: tf.Tensor, inner: Inner) -> tf.Tensor:
+    d_plain, d_scaled = (Source.of(g).take(inner.children.ids) for g in (d_plain, d_scaled))
+    return d_plain + inner.p[:, None] * d_scaled
+
+
+def _sum_levels(x: tf.Tensor, inner: Inner, *, levels: int, scale: int) -> list[tf.Tensor]:
+    """The totals of `_weighted` over the levels below each inner node."""
+
+    first = _sum_children(x, inner)
+
+    def all_levels(add_up: Sums) -> list[tf.Tensor]:
+        def deeper(level: tf.Tensor, sums: Any, totals: Any) -> Any:
+            sums = [add_up(y, (None,))[0] for y in sums]
+            return level + 1, sums, _added(totals, _weighted(sums, level / scale))
+
+        totals = _weighted(first, 1 / scale)
+        return _repeat(deeper, tf.constant(2, x.dtype), first, totals, times=levels - 1)[2]
+
+    return inner.inner_children.with_sums(all_levels)
+
+
+def _spread_levels(*arguments: Any, levels: int, scale: int) -> tf.Tensor:
+    """From the deepest level up, each one's gradient joins that of the node's parent."""
     *gradients, x, inner = arguments
-    zeros = tf.zeros([1, x.shape[1]], x.dtype)  # what a root receives
-    joined = tf.concat([part for g in gradients for part in (g, zeros)], 0)
-    joined = tf.reshape(joined, [len(gradients), tf.size(inner.nodes) + 1, x.shape[1]])
-    levels = tf.unstack(joined if weights is None else _mix(weights.T, joined))
-    above = on_host(tf.concat)([inner.inner_children.ids, [inner.children.count]], 0)
-    for i in reversed(range(len(levels) - 2)):
-        levels[i] += tf.gather(levels[i + 2], above)
-    plain, scaled = (tf.gather(g, inner.children.ids) for g in levels[:2])
-    return plain + inner.p[:, None] * scaled
+
+    def higher(level: tf.Tensor, d_sums: Any) -> Any:
+        received = [Source.of(g).take(inner.inner_children.ids) for g in d_sums]
+        return level - 1, _added(received, _unweighted(gradients, level / scale))
+
+    deepest = _unweighted(gradients, levels / scale)
+    _, d_sums = _repeat(higher, tf.constant(levels - 1, x.dtype), deepest, times=levels - 1)
+    return _to_children(d_sums[0], d_sums[1], x, inner)
+
+
+def _added(xs: list[tf.Tensor], ys: list[tf.Tensor]) -> list[tf.Tensor]:
+    return [x + y for x, y in zip(xs, ys, strict=True)]
+
+
+def _repeat(step: Callable[..., Any], *state: Any, times: int) -> Any:
+    """A loop, so that tracing takes as long for any depth."""
+
+    def any_length(x: tf.Tensor) -> tf.TensorShape:
+        return tf.TensorShape([None, x.shape[1]]) if x.shape.rank else x.shape
+
+    shapes = tf.nest.map_structure(any_length, state)
+    return tf.while_loop(lambda *_: True, step, state, shapes, maximum_iterations=times)
 
 
 def _to_nodes(below: tf.Tensor, inner: Inner) -> tf.Tensor:
