@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import workloads
 
+FAMILIES = ["Convolution", "Depthwise", "Size over 14, or dilated", "Grouped"]
+
 
 class Conv(NamedTuple):
     field: str
@@ -23,9 +25,11 @@ class Conv(NamedTuple):
         return f"{self.features} to {self.filters}, size {self.size}{others}, rows of {self.length}"
 
     @property
-    def grouped(self) -> bool:
-        """In groups, but not depthwise."""
-        return 1 < self.groups < self.features
+    def family(self) -> str:
+        """Keras is very slow on the last two on some CPUs, which would flatter a mean."""
+        if 1 < self.groups < self.features:
+            return FAMILIES[3]
+        return FAMILIES[2 if self.size > 14 or self.dilation > 1 else int(self.groups > 1)]
 
     @property
     def rows(self) -> int:

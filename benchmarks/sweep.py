@@ -99,12 +99,11 @@ def convolutions(seed: int) -> Iterator[Case]:
         options |= {"padding": "same", "activation": "relu"}
         ours = layers.SequenceConv(s.filters, s.size, groups=s.groups, **options)
         if s.groups == s.features:
-            family, theirs = "Depthwise", keras.layers.DepthwiseConv1D(s.size, **options)
+            theirs = keras.layers.DepthwiseConv1D(s.size, **options)
         else:
-            family = "Grouped" if s.grouped else "Convolution"
             theirs = keras.layers.Conv1D(s.filters, s.size, groups=s.groups, **options)
         torch = partial(in_torch, "convolution", s)
-        yield Case(family, str(s), on_rows(ours, theirs, torch, (s.rows, s.length, s.features)))
+        yield Case(s.family, str(s), on_rows(ours, theirs, torch, (s.rows, s.length, s.features)))
 
 
 def pools(_: int) -> Iterator[Case]:
@@ -197,8 +196,8 @@ SWEEPS = {"convolutions": convolutions, "pools": pools, "trees": trees}
 
 def summarise(results: dict[str, list[list[float]]], columns: list[str]) -> None:
     header("Geometric mean (worst)", "Shapes", *columns[1:])
-    dense = [*results.get("Convolution", []), *results.get("Depthwise", [])]
-    for family, figures in ({"Convolution and depthwise": dense} | results).items():
+    dense = [x for family in shapes.FAMILIES[:-1] for x in results.get(family, [])]
+    for family, figures in ({"All convolutions but the grouped": dense} | results).items():
         if figures:
             ratios = np.transpose(figures)[1:]
             cells = [f"{np.exp(np.log(x).mean()):.2f} ({x.max():.2f})" for x in ratios]
@@ -257,6 +256,8 @@ def main() -> None:
                 figures = measure_memory(case) if arguments.memory else measure(case, arguments.xla)
                 results.setdefault(case.family, []).append(figures)
                 row(case.label, *("" if np.isnan(x) else x for x in figures))
+    first = [family for family in shapes.FAMILIES if family in results]
+    results = {family: results[family] for family in [*first, *results]}
     if results:
         summarise(results, columns)
     if arguments.memory:

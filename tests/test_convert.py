@@ -27,6 +27,7 @@ from tfops.layers import (
     PerStep,
     RaggedReshape,
     SequenceConv,
+    SequenceConvPool,
     SequenceExpand,
     SequencePool,
     SequencePositions,
@@ -76,6 +77,10 @@ CASES = {
         [SEQUENCES],
     ),
     "grouped": (lambda: [SequenceConv(6, 3, groups=2), SequenceConv(6, 2, groups=6)], [SEQUENCES]),
+    "conv_pool": (
+        lambda: [SequenceConv(32, 7, strides=2), SequenceConvPool(2, 2)],  # the first is narrow
+        [SEQUENCES],
+    ),
     "window_pool": (
         lambda: [SequenceWindowPool(3, 1, "same"), SequenceWindowPool(pool_type="average")],
         [SEQUENCES],

@@ -28,7 +28,7 @@ class Op:
     `layout` holds the tensors that take no gradient, such as indices. Higher derivatives
     differentiate `backward`, holding `saved` constant. A tape outside `tf.vectorized_map` ignores
     custom gradients, so `forward` must also be right under plain autodiff. Neither function
-    may call another `Op`, whose gradient a SavedModel would lose, or close over a tensor.
+    may close over a tensor. If one calls another `Op`, a SavedModel loses that op's gradient.
     """
 
     forward: Callable[..., Any]

@@ -30,7 +30,11 @@ def skipping_zeros(dense: Op) -> Op:
 def _backward(
     dense: Op, g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *layout: Any, **options: Any
 ) -> Any:
-    """An op of its own, since a second derivative needs the entries that are zero too."""
+    """An op of its own, since a second derivative needs the entries that are zero too.
+
+    A SavedModel doesn't keep this op's gradient, so there a second derivative raises an error.
+    """
+    layout = tuple(map(tf.identity, layout))  # which brings it into the backward pass's graph
     op = Op(functools.partial(_gradients, dense), functools.partial(_second_order, dense))
     return op(g, x, filter, layout=layout, **options)
 
