@@ -1,6 +1,6 @@
 """Three whole models, each on ragged rows and in Keras alone on batches bucketed by length.
 
-Each runs in a process of its own, so that its first step finds no other's traces.
+Each first step is timed in a fresh process, so that it finds no other's traces.
 """
 
 import os
@@ -22,7 +22,7 @@ from timing import header, row, seconds
 
 import tfops
 
-WORDS, CLASSES, PADDING, BATCHES, ROUNDS = 10_000, 10, 1.1, 6, 3
+WORDS, CLASSES, PADDING, BATCHES, ROUNDS = 10_000, 10, 1.1, 6, 7
 
 
 class Ragged:
@@ -152,33 +152,41 @@ def fit(model: keras.Model, ragged: bool) -> Callable[[list[Any]], float]:
     return run
 
 
-def measure(name: str) -> None:
+def first_step(name: str, side: str) -> float:
     body, ours, rows, mean = MODELS[name]
+    parts = ours() if side == "tfops" else Bucketed()
     warm_up = build(
         lambda _, ids: layers.GlobalMaxPooling1D()(layers.Embedding(WORDS, 4)(ids)), Bucketed
     )
     custom_loop(warm_up, False)([batch(False, 2, 8, 0)])  # TensorFlow's own first-time costs
+    loop = custom_loop(build(body, parts), parts.ragged)
+    return seconds(loop, [batch(parts.ragged, rows, mean, 0)])
+
+
+def measure(name: str) -> None:
+    body, ours, rows, mean = MODELS[name]
+    commands = [[sys.executable, __file__, name, side] for side in ("Keras", "tfops")]
+    first = np.median([[float(subprocess.check_output(x)) for x in commands] for _ in range(3)], 0)
     sides = [(build(body, parts()), parts.ragged) for parts in (Bucketed, ours)]
     loops, fits = ([way(*side) for side in sides] for way in (custom_loop, fit))
 
-    def data(start: int, count: int = BATCHES) -> list[list[Any]]:
-        return [[batch(r, rows, mean, start + i) for i in range(count)] for _, r in sides]
+    def data(start: int) -> list[list[Any]]:
+        return [[batch(r, rows, mean, start + i) for i in range(BATCHES)] for _, r in sides]
 
-    first = list(map(seconds, loops, data(0, 1)))
-    turns = [list(map(seconds, loops, data(1 + i * BATCHES))) for i in range(ROUNDS)]
+    turns = [list(map(seconds, loops, data(i * BATCHES))) for i in range(1 + ROUNDS)]
     fitted = [
         [run(batches) for run, batches in zip(fits, data(100 + i * BATCHES), strict=True)]
         for i in range(1 + ROUNDS)
     ]
-    loop, in_fit = np.median(turns, 0), np.median(fitted[1:], 0)
+    loop, in_fit = np.median(turns[1:], 0), np.median(fitted[1:], 0)
     row(name, 1e3 * loop[0] / BATCHES, *(float(b / a) for a, b in (loop, in_fit, first)))
 
 
 def table() -> None:
     header("Model", "Keras's step, ms", "Custom loop", "`fit`", "First step, custom loop")
     for name in MODELS:
-        subprocess.run([sys.executable, __file__, name], check=True)
+        measure(name)
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1]) if sys.argv[1:] else table()
+    print(first_step(*sys.argv[1:])) if sys.argv[1:] else table()

@@ -196,8 +196,8 @@ SWEEPS = {"convolutions": convolutions, "pools": pools, "trees": trees}
 
 def summarise(results: dict[str, list[list[float]]], columns: list[str]) -> None:
     header("Geometric mean (worst)", "Shapes", *columns[1:])
-    dense = [x for family in shapes.FAMILIES[:-1] for x in results.get(family, [])]
-    for family, figures in ({"All convolutions but the grouped": dense} | results).items():
+    fair = [x for family in shapes.FAMILIES[:2] for x in results.get(family, [])]
+    for family, figures in ({"Convolution and depthwise": fair} | results).items():
         if figures:
             ratios = np.transpose(figures)[1:]
             cells = [f"{np.exp(np.log(x).mean()):.2f} ({x.max():.2f})" for x in ratios]

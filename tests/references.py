@@ -100,6 +100,11 @@ def sequence_window_pool(x, pool_size=2, strides=None, padding="valid", pool_typ
     return [pool(row) for row in x]
 
 
+def sequence_conv_pool(x, filter, bias, activation, pool_type="max", pad_value=0.0, **options):
+    outputs = [activation(row + bias) for row in sequence_conv(x, filter, **options)]
+    return sequence_pool(outputs, pool_type, pad_value)
+
+
 def sequence_top_k(x, k, pad_value=0.0):
     def pick(column):
         best = sorted(sorted(range(len(column)), key=lambda i: -column[i])[:k])

@@ -37,6 +37,20 @@ def test_paddle_sequence_conv(case):
     assert_close(found.values, case["out"])
 
 
+@recorded(
+    "sequence_conv",
+    lambda x: "padding_data" not in x and x["context_start"] == -(x["context_length"] // 2),
+    every=5,
+)
+def test_paddle_sequence_conv_pool(case):
+    size, filters = case["context_length"], case["filter"].shape[1]
+    layer = layers.SequenceConvPool(filters, size, context_start=-(size // 2), activation="sigmoid")
+    bias = normal(filters)
+    found = ported(layer, ragged(case), case["filter"].reshape(size, -1, filters), bias)
+    activated = np.split(1 / (1 + np.exp(-case["out"] - bias)), case["row_splits"][1:-1])
+    assert_close(found, references.sequence_pool(activated, "max"))
+
+
 @recorded("sequence_pool")
 def test_paddle_sequence_pool(case):
     x, layer = ragged(case), layers.SequencePool(case["pool_type"], pad_value=7.0)

@@ -159,6 +159,12 @@ CODING = {
     "combination": normal(2, 2, 2, seed=1),
 }
 SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
+CONV_POOL = {"x": rows([3, 0, 4], 2), "filter": normal(6, 3), "bias": normal(3)}
+
+
+def _tanh(x):
+    return (tf if tf.is_tensor(x) else np).tanh(x)
+
 
 SAMPLES = [
     _spectral("first", (3, 2, 2), 0, power_iters=0),
@@ -193,6 +199,7 @@ SAMPLES = [
         Call("sequence_window_pool", f"{kind}-apart", SEQUENCES, {"strides": 3, "pool_type": kind})
         for kind in ("max", "mean")
     ),
+    Call("sequence_conv_pool", "tanh", CONV_POOL, {"activation": _tanh, "pad_value": -2.0}),
     Call("sequence_top_k", "three", SEQUENCES, {"k": 3, "pad_value": -2.0}),
     Call("sequence_softmax", "steps", SEQUENCES),
     Call("sequence_expand", "rows", {"x": normal(5, 3), "y": SEQUENCES["x"]}, constants=("y",)),
@@ -215,6 +222,7 @@ SAMPLES = [
 REPEATS = {
     "spectral_norm": ("middle", "last", "axes", "tolerance"),
     "sequence_conv": ("strided", "valid", "same", "widening"),
+    "sequence_conv_pool": ("tanh",),
     "sequence_pool": ("sum", "sqrt", "last"),
     "ragged_tree_conv": ("paper",),
     "tree_pool": ("root",),
@@ -284,6 +292,9 @@ BAD_ARGUMENTS = [
     ),
     bad(CONV, "placed-twice", r"`context_start` must keep.*-1.*'valid'", padding="valid"),
     bad("sequence_conv-valid", "full", r"`padding` must be one of.*'full'", padding="full"),
+    bad("sequence_conv_pool-tanh", "bias", r"`bias`.*here \[3\].*\(2,\)", bias=normal(2)),
+    bad("sequence_conv_pool-tanh", "name", r"`activation`.*'relu'", TypeError, activation="relu"),
+    bad("sequence_conv_pool-tanh", "pool", r"`pool_type` must be one of.*'min'", pool_type="min"),
     bad(FOREST, "both", r"`parents` must be None.*both", edge_set=EDGES),
     bad(SHUFFLE, "divide", r"`group` must divide.*group=4 for 6 channels", group=4),
     bad(SHUFFLE, "layout", r"check `data_format`.*5 channels, on axis 1", x=normal(2, 5, 5, 6)),

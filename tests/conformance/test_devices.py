@@ -14,6 +14,7 @@ CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand", "tree_parent"}
 # These only move values, or leave all the arithmetic to one op of TensorFlow's.
 WITHOUT_KERNELS |= {"shuffle_channel-first", "sequence_conv-depthwise", "sequence_conv-narrow"}
+WITHOUT_KERNELS |= {"ragged_tree_conv-narrowing"}
 WITHOUT_KERNELS |= {f"sequence_pool-{x}" for x in ("sum", "average", "sqrt", "first", "last")}
 
 

@@ -134,3 +134,16 @@ def test_a_reloaded_training_graph_has_the_gradient(tmp_path):
     loaded = tf.saved_model.load(tmp_path)
     for pair in zip(step(loaded.run, list(loaded.weights), x), step(*two, x), strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.slow
+def test_the_jacobians_agree():
+    x = rows([400, 0, 300], FEATURES)
+
+    def jacobian(model, _):
+        with tf.GradientTape() as tape:
+            tape.watch(x.values)
+            y = model(x)[0, :2]
+        return tape.jacobian(y, x.values)
+
+    assert_close(*(jacobian(*side) for side in both(x, activation="tanh")))

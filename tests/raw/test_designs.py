@@ -113,3 +113,35 @@ def test_the_deepest_tree_convolution_is_right_and_its_graph_no_larger(coefficie
         return len(function.get_concrete_function(x).graph.get_operations())
 
     assert size(64) == size(4)
+
+
+def test_a_tree_convolution_with_few_outputs_keeps_an_infinity():
+    x = tf.ragged.constant([[[1.0] * 8, [1.0] * 8, [np.inf] * 8]], ragged_rank=1)
+    y = raw.ragged_tree_conv(x, tf.ragged.constant([[-1, 0, 0]]), tf.ones([8, 3, 1]))
+    assert y.values[1:, 0].numpy().tolist() == [8, np.inf]
+
+
+TRACED = {
+    "mean": lambda x: raw.sequence_pool(x, "mean"),
+    "max": lambda x: raw.sequence_pool(x, "max"),
+    "softmax": lambda x: raw.sequence_softmax(x).values,
+    "top_k": lambda x: raw.sequence_top_k(x, 2),
+    "narrow_conv": lambda x: raw.sequence_conv(x, tf.ones([21, 2]), context_length=7).values,
+}
+
+
+@pytest.mark.parametrize("name", TRACED)
+@pytest.mark.slow
+def test_a_graph_that_was_traced_for_a_cpu_can_be_compiled_later(name):
+    x = rows([0, 200, 3, 150], 3)
+
+    @tf.function(input_signature=[tf.RaggedTensorSpec([None, None, 3], ragged_rank=1)])
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x.values)
+            y = TRACED[name](x)
+        return y, tape.gradient(y, x.values, y)
+
+    expected = step(x)
+    for pair in zip(tf.function(lambda x: step(x), jit_compile=True)(x), expected, strict=True):
+        assert_close(*pair, 1e-4)

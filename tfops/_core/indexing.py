@@ -42,16 +42,6 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(x, ids, count)
 
 
-def sorted_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
-    """`scatter_sum` for ascending `ids`, which a CPU does faster. XLA can't compile that form."""
-    if not mode.current().on_cpu:
-        return scatter_sum(x, ids, count)
-    sums = tf.math.segment_sum(x, ids)  # which stops at the last id
-    sums = tf.pad(sums, [[0, count - tf.shape(sums)[0]]] + [[0, 0]] * (x.shape.rank - 1))
-    sums.set_shape([None, *x.shape[1:]])
-    return sums
-
-
 def unless_finite(x: tf.Tensor, careful: Callable[[], R], plain: Callable[[], R]) -> R:
     """`plain()` if all of `x` is finite, and otherwise `careful()`, which must suit any `x`."""
     now = mode.current()

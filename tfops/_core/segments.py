@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import on_host, scatter_sum, sorted_sum
+from tfops._core.indexing import on_host, scatter_sum
 from tfops._core.rows import splits_of
 from tfops._core.sums import CHUNK, row_sums
 
@@ -52,4 +52,12 @@ class Segments(NamedTuple):
         # On a CPU it is faster to sort the items first, but XLA has no sum of sorted segments.
         x, ids = tf.gather(x, self.order), tf.gather(self.ids, self.order)
         terms = (x if w is None else tf.gather(w, self.order)[:, None] * x for w in weights)
-        return [sorted_sum(y, ids, self.count + 1)[:-1] for y in terms]
+        return [_sorted_sum(y, ids, self.count + 1)[:-1] for y in terms]
+
+
+def _sorted_sum(x: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """`scatter_sum` of a matrix, for ascending `ids`."""
+    sums = tf.math.segment_sum(x, ids)  # which stops at the last id
+    sums = tf.pad(sums, [[0, count - tf.shape(sums)[0]], [0, 0]])
+    sums.set_shape([None, x.shape[1]])
+    return sums

@@ -8,7 +8,7 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, sizes, sorted_sum
+from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.precision import widened
 from tfops._core.rows import row_of
 from tfops._core.tracing import one_call, shared
@@ -43,7 +43,7 @@ def outer_total(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 def row_sums(x: tf.Tensor, splits: tf.Tensor, *, rounds: int = ROUNDS) -> tf.Tensor:
     """The sum of each row of the flat values `x`. One round is enough for counting."""
     for ids, count in _rounds(splits, tf.shape(x)[0], rounds):
-        x = sorted_sum(x, ids, count)
+        x = scatter_sum(x, ids, count)
     return x
 
 

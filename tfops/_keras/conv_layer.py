@@ -85,9 +85,15 @@ class ConvLayer(FilterLayer):
             )
         return steps, {}
 
-    def _filter_and_padding(self, dtype: tf.DType) -> list[tf.Tensor]:
-        """The weights as `raw.sequence_conv` takes them. The padding is there only if trainable."""
-        weights = [tf.reshape(checks.weights("kernel", self.kernel, dtype), [-1, self.filters])]
-        if self.padding_trainable:
-            weights.append(checks.weights("padding_data", self.padding_data, dtype))
-        return weights
+    def _convolution(self, dtype: tf.DType) -> dict[str, Any]:
+        """The arguments of `raw.sequence_conv`, other than the input."""
+        return {
+            "filter": tf.reshape(checks.weights("kernel", self.kernel, dtype), [-1, self.filters]),
+            "padding_data": self.padding_data,
+            "context_length": self.kernel_size,
+            "context_start": self.context_start or 0,
+            "context_stride": self.strides,
+            "dilation": self.dilation_rate,
+            "padding": self.padding if self.context_start is None else None,
+            "groups": self.groups,
+        }

@@ -19,7 +19,7 @@ from tfops._core.rows import lengths_of, runs, splits_of
 from tfops._core.tracing import shared
 from tfops._ops.window import Window, reads_of_steps
 
-MAX_DILATION = 16  # a gap is about as long as a window's span
+MAX_DILATION = 8  # each row costs a gap of about half the window's span, however short it is
 
 
 class Layout(NamedTuple):
@@ -40,11 +40,12 @@ def suits(window: Window) -> bool:
 def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
     stride, lengths = window.stride, lengths_of(splits)
     outputs, before = window.output_length(lengths), -window.starts(lengths)
-    # A row's last windows may reach into the gap that the next row starts with.
+    # Every row starts with a gap of `least` cells or more, which the row before may read too.
+    # `reach` is how many cells a row's windows need apart from those.
     least = (window.span - stride) // 2 if window.rule == "same" else window.up
     before, reach = before * tf.sign(lengths), (outputs - 1) * stride + (window.span - least)
     slots = splits_of(_ceil(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
-    # Their number comes from shapes alone, which lets XLA compile a caller's function only once.
+    # `most` bounds the cells from shapes alone, so XLA compiles a caller's function only once.
     most = total + tf.minimum(tf.size(lengths), total) * _longest_gap(window, least)
     pieces, piece = _cut(_ceil(most, stride), window)
     advance, repeated = piece * stride, window.span - stride

@@ -59,7 +59,8 @@ def _peaks(x: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     def corrections() -> tf.Tensor:
         """The segment maximum may skip NaN, and never goes below the lowest finite number."""
         above = tf.where(tf.equal(x, x), tf.cast(x > -math.inf, x.dtype), tf.stop_gradient(x))
-        counts = tf.reshape(scatter_sum(above, row, rows), tf.shape(peaks))  # for `vectorized_map`
+        # `vectorized_map` runs an untaken branch on no data, and needs the reshape for its shape.
+        counts = tf.reshape(scatter_sum(above, row, rows), tf.shape(peaks))
         return -tf.math.log(tf.sign(counts))  # NaN for a NaN, inf if all are -inf, and otherwise 0
 
     return peaks - tf.stop_gradient(unless_finite(x, corrections, lambda: tf.zeros_like(peaks)))

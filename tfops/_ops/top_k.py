@@ -37,7 +37,7 @@ def _cells(x: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
     x = widened(x)
     infinity = tf.constant(math.inf, x.dtype)
     keys = unless_finite(x, lambda: tf.where(tf.equal(x, x), x, infinity), lambda: x)  # NaN shows
-    slots = (_by_tiles if on_cpu() else _largest)(keys, splits, k)
+    slots = (_by_tiles if on_cpu() else _largest)(keys, splits, k, _longest(splits))
     return tf.transpose(_cells_of(slots, splits, keys), [0, 2, 1])
 
 
@@ -49,18 +49,19 @@ def _cells_of(slots: tf.Tensor, splits: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.minimum(slots, total), tf.int64) * features + each
 
 
-def _by_tiles(keys: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
+def _by_tiles(keys: tf.Tensor, splits: tf.Tensor, k: int, longest: tf.Tensor) -> tf.Tensor:
     """The same as `_largest`, with less work for TensorFlow's slow `top_k` on long rows.
 
     The `k` largest keys of a row lie in the `k` tiles of steps with the largest maxima.
     """
-    size, tiles, members = _tiles(splits, tf.shape(keys)[0], k)
+    size, tiles, members = _tiles(splits, tf.shape(keys)[0], k, longest)
     extended, features = _extended(keys), keys.shape[1]
-    best = _largest(tf.reduce_max(tf.gather(extended, members), 0), tiles, k)
+    best = _largest(tf.reduce_max(tf.gather(extended, members), 0), tiles, k, -(-longest // size))
     starts = splits[:-1, None, None] + (best - tiles[:-1, None, None]) * size
+    steps = tf.range(size)  # here, since XLA can't work out a size inside a `cond`
 
     def within_tiles() -> tf.Tensor:
-        slots = tf.reshape(starts, [-1, 1]) + tf.range(size)
+        slots, size = tf.reshape(starts, [-1, 1]) + steps, tf.size(steps)
         cells = _cells_of(tf.reshape(slots, [-1, features, k * size]), splits, keys)
         values = tf.gather(tf.reshape(extended, [-1]), cells)
         places = _ascending(tf.math.top_k(values, k).indices)
@@ -71,12 +72,14 @@ def _by_tiles(keys: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
     return tf.reshape(slots, [-1, features, k])
 
 
-@on_host
-def _tiles(splits: tf.Tensor, total: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _tiles(
+    splits: tf.Tensor, total: tf.Tensor, k: int, longest: tf.Tensor
+) -> tuple[tf.Tensor, ...]:
     """The steps in a tile, the rows' splits in tiles, and `[steps in a tile, tiles]` slots."""
     rows = tf.size(splits) - 1
-    # Tiles shorten the padding up to the longest row, but must not dwarf the usual row.
-    longest = tf.minimum(_width(splits, total, k)[0], 6 * (total // tf.maximum(rows, 1)))
+    # A row costs `longest / size` for choosing its tiles, and about `2 * k * size` for searching
+    # them, so the square root is best. One very long row counts only as six average ones.
+    longest = tf.minimum(longest, 6 * (total // tf.maximum(rows, 1)))
     size = tf.cast(tf.sqrt(tf.cast(longest, tf.float32) / (2 * k)), tf.int32)
     size = tf.where(size >= LEAST_TILE, size, 1)
     tiles = splits_of((lengths_of(splits) + (size - 1)) // size)
@@ -85,9 +88,9 @@ def _tiles(splits: tf.Tensor, total: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.T
     return size, tiles, tf.where(members < spread(splits[1:], slots.row), members, total)
 
 
-def _largest(keys: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
+def _largest(keys: tf.Tensor, splits: tf.Tensor, k: int, longest: tf.Tensor) -> tf.Tensor:
     """`[rows, features, k]`: the slots of each row's largest keys, in their order."""
-    width, lopsided = _width(splits, tf.shape(keys)[0], k)
+    width, lopsided = _width(splits, tf.shape(keys)[0], k, longest)
     slots = tf.cond(
         lopsided, lambda: _by_sorting(keys, splits, k), lambda: _by_padding(keys, splits, k, width)
     )
@@ -104,8 +107,15 @@ def _extended(keys: tf.Tensor) -> tf.Tensor:
 
 
 @on_host
-def _width(splits: tf.Tensor, total: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-    width = tf.reduce_max(tf.concat([lengths_of(splits), [k]], 0))
+def _longest(splits: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_max(tf.pad(lengths_of(splits), [[0, 1]]))
+
+
+@on_host
+def _width(
+    splits: tf.Tensor, total: tf.Tensor, k: int, longest: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    width = tf.maximum(longest, k)
     rows, wide, steps = (tf.cast(n, tf.float32) for n in (tf.size(splits) - 1, width, total))
     return width, rows * wide > MOST_PADDING * (steps + rows * k)
 

@@ -86,17 +86,7 @@ class SequenceConv(ConvLayer, WindowLayer):
         )
 
     def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
-        outputs = raw.sequence_conv(
-            rows,
-            *self._filter_and_padding(rows.dtype),
-            context_length=self.kernel_size,
-            context_start=self.context_start or 0,
-            context_stride=self.strides,
-            dilation=self.dilation_rate,
-            padding=self.padding if self.context_start is None else None,
-            groups=self.groups,
-        )
-        return self._activate(outputs)
+        return self._activate(raw.sequence_conv(rows, **self._convolution(rows.dtype)))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         *outer, steps, _ = input_shape

@@ -10,7 +10,6 @@ from tfops._keras.base import register
 from tfops._keras.conv_layer import ConvLayer
 from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import RowLayer
-from tfops._ops.conv import convolve
 from tfops._ops.pool import POOL_TYPES
 
 
@@ -86,13 +85,14 @@ class SequenceConvPool(RowLayer, ConvLayer):
         self.pad_value = checks.number("pad_value", pad_value)
 
     def _compute(self, rows: tf.RaggedTensor) -> Any:
-        outputs = convolve(
-            checks.ragged_batch("inputs", rows),
-            *self._filter_and_padding(rows.dtype),
-            window=self._window,
-            mostly_zero_gradient=self.pool_type == "max",
+        return raw.sequence_conv_pool(
+            rows,
+            bias=self.bias,
+            activation=self.activation,
+            pool_type=self.pool_type,
+            pad_value=self.pad_value,
+            **self._convolution(rows.dtype),
         )
-        return raw.sequence_pool(self._activate(outputs), self.pool_type, pad_value=self.pad_value)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-2], *self._activated(self._outputs).shape[1:])

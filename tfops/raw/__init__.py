@@ -2,6 +2,7 @@
 
 from tfops.raw._reshape import reshape
 from tfops.raw._sequence_conv import sequence_conv
+from tfops.raw._sequence_conv_pool import sequence_conv_pool
 from tfops.raw._sequence_expand import sequence_expand
 from tfops.raw._sequence_pool import sequence_pool
 from tfops.raw._sequence_positions import sequence_positions
@@ -20,6 +21,7 @@ __all__ = [
     "ragged_tree_conv",
     "reshape",
     "sequence_conv",
+    "sequence_conv_pool",
     "sequence_expand",
     "sequence_pool",
     "sequence_positions",

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.tracing import no_autograph
 from tfops._ops.conv import convolve, group_width
-from tfops._ops.window import check_window, place_window
+from tfops._ops.window import Window, check_window, place_window
 
 
 @no_autograph
@@ -53,6 +53,23 @@ def sequence_conv(
     >>> tfops.raw.sequence_conv(x, tf.ones([3, 1]), context_start=-1).to_list()
     [[[3.0], [6.0], [5.0]], [[4.0]]]
     """
+    sizes = (context_length, context_start, context_stride, dilation, padding, groups)
+    x, weights, window = check_convolution(x, filter, padding_data, *sizes)
+    return convolve(x, *weights, window=window)
+
+
+def check_convolution(
+    x: Any,
+    filter: Any,
+    padding_data: Any,
+    context_length: Any,
+    context_start: Any,
+    context_stride: Any,
+    dilation: Any,
+    padding: Any,
+    groups: Any,
+) -> tuple[tf.RaggedTensor, list[tf.Tensor], Window]:
+    """The arguments of `sequence_conv`, as `convolve` takes them."""
     x = checks.ragged_batch("x", x)
     names = ("context_length", "context_stride", "dilation")
     window = check_window(names, context_length, context_stride, dilation)
@@ -86,5 +103,4 @@ def sequence_conv(
             )
     if x.flat_values.shape.rank != 2:
         raise ValueError(f"`x` must have one axis of features. Received: shape {x.shape}")
-    weights = [filter] if padding_data is None else [filter, padding_data]
-    return convolve(x, *weights, window=window)
+    return x, [filter] if padding_data is None else [filter, padding_data], window

@@ -27,15 +27,22 @@ def group_width(groups: Any, channels: int, what: str) -> int:
 
 
 def design(
-    window: Window, features: int, filters: int, groups: int, padding: bool, mostly_zero: bool
+    window: Window,
+    features: int,
+    filters: int,
+    groups: int,
+    has_padding_data: bool,
+    mostly_zero: bool,
 ) -> Callable[..., tf.Tensor]:
-    """The fastest design for these sizes, as `benchmarks/sweep.py` measures them."""
-    if padding:
+    """The fastest design for these sizes. The numbers were measured with `benchmarks/sweep.py`."""
+    if has_padding_data:
         return BY_OUTPUTS
-    # `BY_STEPS` multiplies every step by every tap, which a stride makes partly wasted work.
+    # `BY_STEPS` multiplies every step by every tap. A stride wastes part of that work, and so does
+    # a long "valid" window, which may leave a row with far fewer outputs than steps.
     few_filters = window.stride * filters <= 2 * features
     little_waste = (window.stride - 1) * filters <= 32 * groups
-    gathered = BY_STEPS if few_filters and little_waste else BY_OUTPUTS
+    long_valid = window.rule == "valid" and window.span > 16
+    gathered = BY_STEPS if few_filters and little_waste and not long_valid else BY_OUTPUTS
     if mostly_zero and groups == 1 and features > NARROW and on_cpu():
         return skipping_zeros(gathered)
     # A gather is slow on narrow steps, so long windows of them are better left where they lie.

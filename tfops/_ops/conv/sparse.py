@@ -17,8 +17,8 @@ from tfops._ops.conv import gathered, products
 from tfops._ops.window import Reads, Window, reads_of_outputs
 
 
-def least_gain(features: int) -> int:
-    """How many times longer a sparse product takes for one entry than a dense one."""
+def sparse_cost(features: int) -> int:
+    """How many times more an entry costs in a sparse product than in a dense one, as measured."""
     return 32 + 2048 // features
 
 
@@ -42,15 +42,21 @@ def _backward(
 def _gradients(
     dense: Op, g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *layout: tf.Tensor, window: Window
 ) -> list[tf.Tensor]:
-    splits, gain = layout[0], least_gain(x.shape[1])
-    # Each row has a winner for each filter, so on short rows there is no need to look.
-    long = tf.shape(g)[0] // gain >= tf.maximum(tf.size(splits) - 1, 1)
-    nonzero = tf.not_equal(g[: tf.shape(g)[0] * tf.cast(long, tf.int32)], 0)
-    few = tf.math.count_nonzero(nonzero) * gain < tf.size(nonzero, tf.int64)
+    splits, cost, outputs = layout[0], sparse_cost(x.shape[1]), tf.shape(g)[0]
+    # Each row has a winner for each filter, so short rows can't have enough zeros. Then none of `g`
+    # is looked at, which takes no time and leaves `few` false.
+    long = outputs // cost >= tf.maximum(tf.size(splits) - 1, 1)
+    nonzero = tf.not_equal(g[: tf.where(long, outputs, 0)], 0)
+    few = tf.math.count_nonzero(nonzero) * cost < tf.size(nonzero, tf.int64)
+
+    def shaped(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+        """`tape.jacobian` runs an untaken branch on no data, which would lose the shapes."""
+        return [tf.reshape(d, tf.shape(y)) for d, y in zip(gradients, (x, filter), strict=True)]
+
     return tf.cond(
         few,
-        lambda: _sparse(tf.where(nonzero), g, x, filter, splits, window),
-        lambda: dense.backward(g, x, filter, *layout, window=window),
+        lambda: shaped(_sparse(tf.where(nonzero), g, x, filter, splits, window)),
+        lambda: shaped(dense.backward(g, x, filter, *layout, window=window)),
     )
 
 

@@ -8,7 +8,6 @@ needs only two sums over its descendants: of `x`, and of `p * x`. They are kept 
 inner nodes alone.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,37 +39,51 @@ def check_options(max_depth: Any, coefficients: Any) -> int:
 def convolve(
     x: tf.Tensor, _: tf.Tensor, forest: Forest, filter: tf.Tensor, *, depth: int, coefficients: str
 ) -> tf.Tensor:
-    dtype, out_shape = x.dtype, filter.shape[2:]
-    x, filter = _narrowed(x, tf.reshape(filter, [filter.shape[0], 3, out_shape.num_elements()]))
-    inner = inner_nodes(forest, accumulator(dtype))
-    left, right, top = tf.unstack(widened(filter), axis=1)
-    sides, scale = (
-        ([left, right], depth) if coefficients == "paddle" else ([right, left], depth - 1)
-    )
-    layout, options = (inner,), {"levels": depth - 1, "scale": scale}
-    to_nodes = functools.partial(Op(_to_nodes, _to_inner), layout=layout)
-    # Either way, the inner nodes take two products, and all nodes one.
-    if depth == 2:
-        sums = Op(_sum_children, _to_children)(widened(x), layout=layout)
-        sides, own = _unweighted([*sides, top], 1 / scale), widened(_PRODUCT(x, filter[:, 2]))
+    out_shape = filter.shape[2:]
+    filter = tf.reshape(filter, [filter.shape[0], 3, out_shape.num_elements()])
+    scale = depth
+    if coefficients == "paper":  # which swaps the sides, and reaches a weight of 1 a level sooner
+        filter, scale = tf.stack([filter[:, side] for side in (1, 0, 2)], 1), depth - 1
+    way = _multiply_first if x.shape[1] >= MULTIPLY_FIRST * filter.shape[2] else _sum_first
+    result = way(x, filter, inner_nodes(forest, accumulator(x.dtype)), depth - 1, scale)
+    return tf.reshape(tf.cast(result, x.dtype), [tf.shape(x)[0], *out_shape])
+
+
+def _sum_first(x: tf.Tensor, filter: tf.Tensor, inner: Inner, levels: int, scale: int) -> tf.Tensor:
+    """Only the top filter multiplies every node. The other two multiply the inner nodes alone."""
+    near, far, top = tf.unstack(widened(filter), axis=1)
+    if levels == 1:  # where it is cheaper to weight the filters than the sums
+        sums = Op(_sum_children, _to_children)(widened(x), layout=(inner,))
+        near, far = _unweighted([near, far, top], 1 / scale)
+        own = widened(_PRODUCT(x, filter[:, 2]))
     else:
-        *sums, below = Op(_sum_levels, _spread_levels)(widened(x), layout=layout, **options)
-        own = _PRODUCT(widened(x) + to_nodes(below), top)
-    result = own + to_nodes(products(tf.stack(sides), *sums))
-    return tf.reshape(tf.cast(result, dtype), [tf.shape(x)[0], *out_shape])
+        *sums, below = _below(widened(x), inner, levels, scale)
+        own = _PRODUCT(widened(x) + _TO_NODES(below, layout=(inner,)), top)
+    return own + _TO_NODES(products(tf.stack([near, far]), *sums), layout=(inner,))
 
 
-def _narrowed(x: tf.Tensor, filter: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """With few outputs, multiply first and sum narrower values. The new filter only picks them."""
-    features, _, outputs = filter.shape
-    if features < MULTIPLY_FIRST * outputs:
-        return x, filter
-    x = _PRODUCT(widened(x), tf.reshape(widened(filter), [features, -1]))
-    return x, tf.reshape(tf.eye(3 * outputs, dtype=x.dtype), [-1, 3, outputs])
+def _multiply_first(
+    x: tf.Tensor, filter: tf.Tensor, inner: Inner, levels: int, scale: int
+) -> tf.Tensor:
+    """With few outputs, the products of all three filters are narrower to sum than `x` is."""
+    terms = _PRODUCT(widened(x), tf.reshape(widened(filter), [x.shape[1], -1]))
+    totals = _below(terms, inner, levels, scale)
+    below = tf.add_n([tf.split(total, 3, 1)[i] for i, total in enumerate(totals)])
+    return tf.split(terms, 3, 1)[2] + _TO_NODES(below, layout=(inner,))
+
+
+def _below(x: tf.Tensor, inner: Inner, levels: int, scale: int) -> list[tf.Tensor]:
+    """The totals of `_weighted` over the levels below each inner node."""
+    if levels == 1:
+        return _weighted(Op(_sum_children, _to_children)(x, layout=(inner,)), 1 / scale)
+    return Op(_sum_levels, _spread_levels)(x, layout=(inner,), levels=levels, scale=scale)
 
 
 def _weighted(sums: list[tf.Tensor], side: Any) -> list[tf.Tensor]:
-    """From a level's sums of `x` and of `p * x`: what it gives the two sides, and the top."""
+    """From a level's sums of `x` and of `p * x`: what it gives each of the three filters.
+
+    `side` is the share of the two side filters, which grows with the level.
+    """
     plain, scaled = sums
     near = side * scaled
     return [near, side * (plain - near), (1 - side) * plain]
@@ -93,8 +106,6 @@ def _to_children(d_plain: tf.Tensor, d_scaled: tf.Tensor, _: tf.Tensor, inner: I
 
 
 def _sum_levels(x: tf.Tensor, inner: Inner, *, levels: int, scale: int) -> list[tf.Tensor]:
-    """The totals of `_weighted` over the levels below each inner node."""
-
     first = _sum_children(x, inner)
 
     def all_levels(add_up: Sums) -> list[tf.Tensor]:
@@ -142,3 +153,6 @@ def _to_nodes(below: tf.Tensor, inner: Inner) -> tf.Tensor:
 
 def _to_inner(g: tf.Tensor, _: tf.Tensor, inner: Inner) -> tf.Tensor:
     return tf.gather(g, inner.nodes)
+
+
+_TO_NODES = Op(_to_nodes, _to_inner)

@@ -30,6 +30,7 @@ def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     layout = column.layout_of(splits, tf.shape(x)[0], window=window)
     cells = laid_out(x, layout.step_of_cell, window, -math.inf)
     slots = tf.raw_ops.MaxPool(input=cells, **_options(window))
+    # Doubling turns the lowest finite number, which TensorFlow's op also mistakes, into -inf.
     ordinary = tf.math.is_finite(tf.reduce_sum(tf.stop_gradient(x)) * 2)
 
     def with_extremes() -> tf.Tensor:
