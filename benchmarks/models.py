@@ -170,16 +170,17 @@ def measure(name: str) -> None:
     sides = [(build(body, parts()), parts.ragged) for parts in (Bucketed, ours)]
     loops, fits = ([way(*side) for side in sides] for way in (custom_loop, fit))
 
-    def data(start: int) -> list[list[Any]]:
-        return [[batch(r, rows, mean, start + i) for i in range(BATCHES)] for _, r in sides]
+    def data(start: int, count: int) -> list[list[Any]]:
+        return [[batch(r, rows, mean, start + i) for i in range(count)] for _, r in sides]
 
-    turns = [list(map(seconds, loops, data(i * BATCHES))) for i in range(1 + ROUNDS)]
+    # The sides take turns at every batch, or in `fit` at every few, since a machine's speed drifts.
+    turns = [list(map(seconds, loops, data(i, 1))) for i in range(1 + ROUNDS * BATCHES)]
     fitted = [
-        [run(batches) for run, batches in zip(fits, data(100 + i * BATCHES), strict=True)]
+        [run(batches) for run, batches in zip(fits, data(100 + i * BATCHES, BATCHES), strict=True)]
         for i in range(1 + ROUNDS)
     ]
-    loop, in_fit = np.median(turns[1:], 0), np.median(fitted[1:], 0)
-    row(name, 1e3 * loop[0] / BATCHES, *(float(b / a) for a, b in (loop, in_fit, first)))
+    ratios = [np.median([b / a for a, b in x]) for x in (turns[1:], fitted[1:], [first])]
+    row(name, 1e3 * np.median(turns, 0)[0], *ratios)
 
 
 def table() -> None:

@@ -18,7 +18,7 @@ class SequenceConvPool(RowLayer, ConvLayer):
     """`SequenceConv` and then `SequencePool`: PaddlePaddle's `sequence_conv_pool`.
 
     It gives the values and gradients of the two layers, and has the convolution's weights. After
-    max pooling nearly all of the gradient is zero. On a CPU, and on rows of about a hundred steps
+    max pooling nearly all of the gradient is zero. On a CPU, and on rows of about 150 steps
     or more, this layer's backward pass skips those zeros.
 
     Args:

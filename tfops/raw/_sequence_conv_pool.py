@@ -32,7 +32,7 @@ def sequence_conv_pool(
 ) -> tf.RaggedTensor | tf.Tensor:
     """`sequence_conv`, a bias, an activation and `sequence_pool`, with a faster backward pass.
 
-    After max pooling nearly all of the gradient is zero. On a CPU, and on rows of about a hundred
+    After max pooling nearly all of the gradient is zero. On a CPU, and on rows of about 150
     steps or more, the backward pass skips those zeros.
 
     Args:

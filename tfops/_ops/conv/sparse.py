@@ -19,7 +19,7 @@ from tfops._ops.window import Reads, Window, reads_of_outputs
 
 def sparse_cost(features: int) -> int:
     """How many times more an entry costs in a sparse product than in a dense one, as measured."""
-    return 32 + 2048 // features
+    return 128 + 2048 // features
 
 
 def skipping_zeros(dense: Op) -> Op:
