@@ -29,7 +29,7 @@ if JOB == "others":
     model = keras.Model(x, y)
 else:
     y = layers.SequenceConv(64, 3)(x)
-    model = keras.Model([x, parents], layers.SequencePool()(layers.TreeConv(4)([y, parents])))
+    model = keras.Model([x, parents], layers.SequencePool()(layers.TreeConv(16)([y, parents])))
 specs = [
     tf.RaggedTensorSpec([None, None, 64], ragged_rank=1),
     tf.RaggedTensorSpec([None, None], "int32"),
