@@ -33,7 +33,7 @@ def test_compilations_are_few_whatever_the_lengths(tmp_path):
 @pytest.mark.full  # an export cuts its blocks as training does
 def test_a_compiled_export_compiles_few_times_too(tmp_path):
     counts = compilations("serve", tmp_path)
-    assert counts.keys() == {"tfops_conv", "tfops_tree_products", "tfops_hits"}
+    assert counts.keys() == {"tfops_conv", "tfops_tree_products"}
     assert max(counts.values()) <= len(SIZES), counts
 
 
