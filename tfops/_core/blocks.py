@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import first_rows, on_host, sizes
+from tfops._core.indexing import ceil_div, first_rows, on_host, sizes
 from tfops._core.precision import accumulator, widened
 
 SIZES = (512, 4096, 32768)  # what compiled kernels see, whatever the number of items
@@ -62,7 +62,7 @@ def even_size(count: tf.Tensor, most: int) -> tf.Tensor:
 
     It is a multiple of 16, because oneDNN takes a millisecond to set up each new batched product.
     """
-    return 16 * tf.maximum(_ceil(count, 16 * tf.maximum(_ceil(count, most), 1)), 1)
+    return 16 * tf.maximum(ceil_div(count, 16 * tf.maximum(ceil_div(count, most), 1)), 1)
 
 
 def at_once(function: Callable[..., Any], items: Items) -> list[tf.Tensor]:
@@ -83,7 +83,7 @@ def in_blocks(
     `sum_like`, one more result has that shape and dtype, and is summed.
     """
     count = count_of(items)
-    blocks = tf.maximum(_ceil(count, size), 1)
+    blocks = tf.maximum(ceil_div(count, size), 1)
     cutters = [_cutter(item, size, blocks) for item in items]
     dtype = (items[0].source.values if isinstance(items[0], Gather) else items[0]).dtype
     shapes: list[tf.TensorShape] = []
@@ -128,7 +128,3 @@ def _pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.
     padded = tf.pad(x, paddings, constant_values=value)
     padded.set_shape([None if i == axis else n for i, n in enumerate(x.shape)])
     return padded
-
-
-def _ceil(count: tf.Tensor, size: Any) -> tf.Tensor:
-    return (count + (size - 1)) // size

@@ -35,6 +35,11 @@ def sizes(x: tf.Tensor) -> list[Any]:
     return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
 
 
+def ceil_div(count: Any, size: Any) -> Any:
+    """`count / size` rounded up, for ints or tensors. A size of 1 adds no op to a graph."""
+    return count if isinstance(size, int) and size == 1 else (count + (size - 1)) // size
+
+
 def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     """`unsorted_segment_sum` for use in a `cond`, where tf2onnx must be told the ranks."""
     if mode.current().portable:

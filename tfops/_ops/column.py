@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, sizes
+from tfops._core.indexing import ceil_div, on_host, sizes
 from tfops._core.rows import lengths_of, runs, splits_of
 from tfops._core.tracing import shared
 from tfops._ops.window import Window, reads_of_steps
@@ -44,10 +44,10 @@ def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
     # `reach` is how many cells a row's windows need apart from those.
     least = (window.span - stride) // 2 if window.rule == "same" else window.up
     before, reach = before * tf.sign(lengths), (outputs - 1) * stride + (window.span - least)
-    slots = splits_of(_ceil(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
+    slots = splits_of(ceil_div(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
     # `most` bounds the cells from shapes alone, so XLA compiles a caller's function only once.
     most = total + tf.minimum(tf.size(lengths), total) * _longest_gap(window, least)
-    pieces, piece = _cut(_ceil(most, stride), window)
+    pieces, piece = _cut(ceil_div(most, stride), window)
     advance, repeated = piece * stride, window.span - stride
 
     starts = slots[:-1] * stride + before
@@ -73,9 +73,9 @@ def _cut(slots: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
 
     A piece has a multiple of 16 slots, because oneDNN takes a millisecond to set up each new shape.
     """
-    unit, overlap = 16 * window.dilation, _ceil(window.size, window.stride)
-    pieces = tf.maximum(_ceil(slots, unit * max(overlap, 16)), 1)
-    return pieces, unit * tf.maximum(_ceil(slots, unit * pieces), _ceil(overlap, 16))
+    unit, overlap = 16 * window.dilation, ceil_div(window.size, window.stride)
+    pieces = tf.maximum(ceil_div(slots, unit * max(overlap, 16)), 1)
+    return pieces, unit * tf.maximum(ceil_div(slots, unit * pieces), ceil_div(overlap, 16))
 
 
 def _items_at(starts: tf.Tensor, splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
@@ -135,7 +135,3 @@ def _repeats(layout: Layout, repeated: int) -> tuple[tf.Tensor, tf.Tensor]:
     steps = layout.step_of_cell[:-1, -repeated:, None]
     real = steps < tf.size(layout.cell_of_step)
     return tf.where(real, steps, 0), real
-
-
-def _ceil(count: tf.Tensor | int, size: tf.Tensor | int) -> tf.Tensor:
-    return count if isinstance(size, int) and size == 1 else (count + (size - 1)) // size

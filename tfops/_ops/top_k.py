@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, sizes, unless_finite
+from tfops._core.indexing import ceil_div, on_host, sizes, unless_finite
 from tfops._core.kernel import on_cpu
 from tfops._core.op import Op
 from tfops._core.precision import widened
@@ -56,7 +56,8 @@ def _by_tiles(keys: tf.Tensor, splits: tf.Tensor, k: int, longest: tf.Tensor) ->
     """
     size, tiles, members = _tiles(splits, tf.shape(keys)[0], k, longest)
     extended, features = _extended(keys), keys.shape[1]
-    best = _largest(tf.reduce_max(tf.gather(extended, members), 0), tiles, k, -(-longest // size))
+    maxima = tf.reduce_max(tf.gather(extended, members), 0)
+    best = _largest(maxima, tiles, k, ceil_div(longest, size))
     starts = splits[:-1, None, None] + (best - tiles[:-1, None, None]) * size
     steps = tf.range(size)  # here, since XLA can't work out a size inside a `cond`
 
@@ -82,7 +83,7 @@ def _tiles(
     longest = tf.minimum(longest, 6 * (total // tf.maximum(rows, 1)))
     size = tf.cast(tf.sqrt(tf.cast(longest, tf.float32) / (2 * k)), tf.int32)
     size = tf.where(size >= LEAST_TILE, size, 1)
-    tiles = splits_of((lengths_of(splits) + (size - 1)) // size)
+    tiles = splits_of(ceil_div(lengths_of(splits), size))
     slots = slots_of(tiles, (total + rows * (size - 1)) // size)
     members = tf.gather(splits, slots.row) + slots.step * size + tf.range(size)[:, None]
     return size, tiles, tf.where(members < spread(splits[1:], slots.row), members, total)
