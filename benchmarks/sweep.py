@@ -1,6 +1,6 @@
 """Time the layers over many shapes, as a multiple of Keras's time on as many steps with no padding.
 
-The tree layers, which Keras lacks, are timed against PyTorch.
+The tree layers, which Keras lacks, are timed against PyTorch, on a CPU only.
 """
 
 import os
@@ -22,7 +22,7 @@ import numpy as np
 import shapes
 import tensorflow as tf
 from racing import Stream, peak_megabytes, race, stream_of
-from timing import header, row
+from timing import ON_GPU, header, row
 from with_tensorflow import flat_links
 from workloads import normal
 
@@ -30,7 +30,9 @@ import tfops
 from tfops import layers
 
 torch_layers = (
-    importlib.import_module("torch_layers") if importlib.util.find_spec("torch") else None
+    importlib.import_module("torch_layers")
+    if importlib.util.find_spec("torch") and not ON_GPU
+    else None
 )
 POOLS = {
     "max": (layers.SequencePool, keras.layers.GlobalMaxPooling1D),
@@ -64,6 +66,12 @@ def dense_top_4(x: tf.Tensor) -> tf.Tensor:
     return tf.math.top_k(tf.transpose(x, [0, 2, 1]), 4).values
 
 
+def as_ragged(values: Any, splits: np.ndarray) -> tf.RaggedTensor:
+    """Arrays stay on the host, as those of a `tf.data` pipeline do."""
+    with tf.device("CPU:0"):
+        return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+
+
 def in_torch(name: str, *arguments: Any) -> Callable[[], Any]:
     return getattr(torch_layers, name)(*arguments)
 
@@ -78,7 +86,7 @@ def on_rows(
 
     def ragged(batch: int) -> tf.RaggedTensor:
         lengths = shapes.lengths(rows, length, batch)
-        return tf.RaggedTensor.from_row_lengths(values[: lengths.sum()], lengths)
+        return as_ragged(values[: lengths.sum()], np.cumsum([0, *lengths]))
 
     def pytorch(training: bool) -> Stream:
         run = torch(training)
@@ -126,7 +134,7 @@ def on_trees(
 
     def inputs(batch: int) -> list[tf.RaggedTensor]:
         splits, parents = layout(batch).values()
-        return [tf.RaggedTensor.from_row_splits(x, splits) for x in (values[: splits[-1]], parents)]
+        return [as_ragged(x, splits) for x in (values[: splits[-1]], parents)]
 
     def pytorch(training: bool) -> Stream:
         return lambda i: torch_layers.tree(name, flat_links(layout(i)), features, units, training)
@@ -225,6 +233,9 @@ def draw(results: dict[str, list[list[float]]], path: str) -> None:
 
 
 def processor() -> str:
+    if ON_GPU:
+        gpu = tf.config.list_physical_devices("GPU")[0]
+        return tf.config.experimental.get_device_details(gpu).get("device_name", "A GPU")
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"

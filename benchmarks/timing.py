@@ -4,10 +4,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
+ON_GPU = bool(tf.config.list_physical_devices("GPU"))
+
 
 def seconds(run: Callable[..., Any], *arguments: Any, **options: Any) -> float:
     start = time.perf_counter()
     run(*arguments, **options)
+    if ON_GPU:  # where a call returns once its work is queued
+        tf.test.experimental.sync_devices()
     return time.perf_counter() - start
 
 

@@ -8,11 +8,15 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.indexing import aligned, on_host
+from tfops._core.rows import row_of, spread
+from tfops._core.spare_row import real_slots, where_real, with_stand_ins
 from tfops._keras.base import check_backend, register
 from tfops._keras.quirks.callers import fit_has_class_weight
 from tfops._keras.quirks.direction import pass_direction
-from tfops._keras.quirks.masks import mask_of
+from tfops._keras.quirks.masks import mask_of, with_mask
 from tfops._keras.steps import Steps
+from tfops._keras.stepwise import scores_steps_alone
 
 
 @register
@@ -47,13 +51,17 @@ class PerStepLoss(keras.Loss):
             super().__init__(name or _name_of(self.loss))
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        y_true, y_pred, weights = _flatten(y_true, y_pred, sample_weight)
+        reduces = self.reduction not in (None, "none")
+        alone = reduces and scores_steps_alone(self.loss)
+        y_true, y_pred, weights, real = _flatten(y_true, y_pred, sample_weight, alone)
+        if real is not None:  # Keras's mean then counts the real steps alone
+            y_pred = with_mask(y_pred, real)
         if self.class_weight:
             weights = _weigh_classes(self.class_weight, y_true, weights, self.dtype)
         flat = (y_true, y_pred, weights)
         loss = self.loss(*flat) if isinstance(self.loss, keras.Loss) else super().__call__(*flat)
         # For no samples Keras returns an empty vector, which `fit` can't use.
-        return loss if self.reduction in (None, "none") else tf.reduce_sum(loss)
+        return tf.reduce_sum(loss) if reduces else loss
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return self.loss(y_true, y_pred)
@@ -93,10 +101,17 @@ class PerStepMetric(keras.Metric):
         super().__init__(name=name or (metric if isinstance(metric, str) else inner.name))
         self.metric = inner
         pass_direction(self, inner, rises=isinstance(given, str))
+        self._scores_steps_alone = isinstance(given, str) or scores_steps_alone(given)
         self._given = None if given is inner else given
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        self.metric.update_state(*_flatten(y_true, y_pred, sample_weight))
+        *flat, weights, real = _flatten(y_true, y_pred, sample_weight, self._scores_steps_alone)
+        if real is not None:
+            weights = tf.cast(real, tf.int32) if weights is None else where_real(real, weights)
+        if weights is not None and getattr(self.metric, "sparse_y_pred", False):
+            # Keras's IoU wants a weight for each entry.
+            weights = tf.broadcast_to(aligned(weights, flat[1].shape.rank), tf.shape(flat[1]))
+        self.metric.update_state(*flat, weights)
 
     def result(self) -> Any:
         return self.metric.result()
@@ -164,24 +179,31 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return keras.metrics.categorical_accuracy(y_true, y_pred)
 
 
-def _flatten(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
-    """The labels, predictions and weights of the real steps, each as one batch."""
+def _flatten(y_true: Any, y_pred: Any, sample_weight: Any, alone: bool) -> tuple[Any, ...]:
+    """The labels, predictions and weights of the real steps, each as one batch, and None.
+
+    If each step is scored `alone`, under XLA stand-ins follow, and the last says which are real.
+    """
     y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
-    steps = Steps(y_pred, mask_of(y_pred))
+    mask = mask_of(y_pred)
+    # Keras can't lay a weight for each step over steps of several axes.
+    steps = Steps(y_pred, mask, keep_shapes=alone and mask is not None and y_pred.shape.rank <= 3)
     y_true = steps.select(checks.same_steps("y_true", y_true, y_pred, "`y_pred`")).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)
-    y_pred = steps.rows.flat_values
+    y_pred, real = steps.rows.flat_values, real_slots(steps.rows) if steps.spare else None
+    if real is not None:
+        y_true, y_pred = (with_stand_ins(x, real) for x in (y_true, y_pred))
     if y_pred.shape.rank == 1:  # a loss would take a vector for one sample
         y_pred = y_pred[:, None]
     if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
         y_true = y_true[:, None]
-    return y_true, y_pred, sample_weight
+    return y_true, y_pred, sample_weight, real
 
 
 def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
     if weights.shape.rank == 0:
-        return weights
+        return tf.fill(tf.shape(steps.rows.flat_values)[:1], weights)
     if weights.shape.rank > 1:
         return steps.select(
             checks.same_steps("sample_weight", weights, y_pred, "`y_pred`")
@@ -191,11 +213,12 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
             "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "
             "whole rows; pass it to `PerStepLoss` instead. Received: one in `fit` or its like"
         )
-    count, rows = tf.size(weights), steps.rows.nrows(tf.int32)
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"
-    weights = checks.require(weights, tf.equal(count, rows), message, count, rows)
-    for row_ids in steps.rows.nested_value_rowids():
-        weights = tf.gather(weights, row_ids)
+    weights = checks.same_sizes(weights, tf.size(weights), steps.row_count, message)
+    splits = [on_host(tf.cast)(x, tf.int32) for x in steps.rows.nested_row_splits]
+    counts = [*(tf.size(x) - 1 for x in splits[1:]), tf.shape(steps.rows.flat_values)[0]]
+    for level, count in zip(splits, counts, strict=True):
+        weights = spread(weights, row_of(level, count))
     return weights
 
 

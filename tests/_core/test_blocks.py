@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 import tfops
-from tests.axes import COMPILED, PLAIN, added
-from tests.helpers import assert_close, normal, rows
+from tests.axes import COMPILED, PLAIN, added, only
+from tests.helpers import assert_close, normal, rows, set_xla
 from tfops import raw
-from tfops._core.blocks import CPU_BLOCKS, SIZES
+from tfops._core.blocks import CPU_BLOCKS, SIZES, rounded_up
 
 FILTER = normal(3 * 4, 4, dtype="float64")
 
@@ -22,6 +22,7 @@ def tree(x, filter):
 OPS = {
     "grouped": lambda x, filter: raw.sequence_conv(x, filter[:6], groups=2).values,  # plain too
     "conv": lambda x, filter: raw.sequence_conv(x, filter, context_stride=2).values,
+    "window": lambda x, filter: raw.sequence_window_pool(x, 2, 3).values @ filter[:4],
     "tree": tree,
     "max": lambda x, filter: raw.sequence_pool(x, "max") @ filter[:4],
     "average": lambda x, filter: raw.sequence_pool(x, "average") @ filter[:4],
@@ -29,9 +30,7 @@ OPS = {
 }
 
 
-@added(name=OPS, xla=[COMPILED, PLAIN])
-@pytest.mark.slow
-def test_blocks_agree_with_one_pass(name, xla):
+def agree_with_one_pass(name, totals):
     def step(x):
         filter = tf.constant(FILTER)
         with tf.GradientTape() as tape:
@@ -40,11 +39,32 @@ def test_blocks_agree_with_one_pass(name, xla):
             loss = tf.reduce_sum(tf.sin(y))
         return [y, *map(tf.convert_to_tensor, tape.gradient(loss, [x.values, filter]))]
 
-    edges = [SIZES[0], *(CPU_BLOCKS * size for size in SIZES[1:])]
-    for total in [edge + more for edge in edges for more in (-1, 0, 1)] + [70_001]:
+    for total in totals:
         lengths = np.random.default_rng(total).multinomial(total, np.ones(600) / 600)
         x = rows(lengths, 4, dtype="float64")
         with tfops.without_xla():
             expected = step(x)
         for pair in zip(step(x), expected, strict=True):
             assert_close(*pair, 1e-9)
+
+
+@added(name=only(OPS, lambda name: name != "window"), xla=[COMPILED, PLAIN])
+@pytest.mark.slow
+def test_blocks_agree_with_one_pass(name, xla):
+    edges = [SIZES[0], *(CPU_BLOCKS * size for size in SIZES[1:])]
+    agree_with_one_pass(name, [edge + more for edge in edges for more in (-1, 0, 1)] + [70_001])
+
+
+@pytest.mark.parametrize("name", ["window", "conv"])
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.slow
+def test_one_call_on_a_rounded_size_agrees_too(name):
+    with set_xla(True):
+        agree_with_one_pass(name, [0, SIZES[0] - 1, SIZES[0], SIZES[0] + 1])
+
+
+def test_a_gpu_meets_few_sizes():
+    counts = np.geomspace(1, 2**28, 200).astype("int32")
+    sizes = np.array([rounded_up(tf.constant(count)) for count in counts])
+    assert len(set(sizes)) == 20
+    assert ((counts <= sizes) & (sizes <= np.maximum(2 * counts, SIZES[0]))).all()

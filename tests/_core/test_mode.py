@@ -14,7 +14,7 @@ import tfops
 from tests.helpers import assert_close, compiled_kernels, normal, rows, set_xla
 from tfops import raw
 from tfops._core import mode
-from tfops.layers import SequenceConv, SequencePool, ShuffleChannel, SpectralNorm
+from tfops.layers import SequenceConv, SequencePool, ShuffleChannel, SpectralNorm, ToRagged
 
 X, FILTER = rows([3, 0, 2], 4), normal(12, 4)
 
@@ -40,8 +40,9 @@ def test_set_xla_on_a_cpu(setting, expected, monkeypatch):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_auto_compiles_everything_on_a_gpu_unless_it_has_no_xla(monkeypatch):
-    assert compiled(both_ops) == {"conv", "normalise"}
+def test_auto_compiles_what_fuses_on_a_gpu_unless_it_has_no_xla(monkeypatch):
+    assert compiled(both_ops) == {"normalise"}
+    assert compiled(lambda: raw.sequence_conv(X, FILTER[:3], groups=4, dilation=9)) == {"conv"}
     monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: False)  # a plug-in's
     assert compiled(both_ops) == set()
 
@@ -52,7 +53,7 @@ def test_auto_compiles_a_layer_only_in_training(setting):
     layer = SpectralNorm(SequenceConv(4, 3))
     layer.build(X.shape)
     with set_xla(setting):
-        assert compiled(lambda: layer(X, training=True)) == {"conv", "normalise"}
+        assert "normalise" in compiled(lambda: layer(X, training=True))
         assert compiled(lambda: layer(X)) == ({"conv", "normalise"} if setting is True else set())
 
 
@@ -97,7 +98,8 @@ class Late(keras.Model):
     """Its layers don't exist yet when Keras decides whether to compile."""
 
     def build(self, input_shape):
-        self.inner = keras.Sequential([L.Embedding(5, 2, mask_zero=True), SequenceConv(2, 3)])
+        embedding = L.Embedding(5, 2, mask_zero=True)
+        self.inner = keras.Sequential([embedding, ToRagged(), SequencePool()])
 
     def call(self, x):
         return self.inner(x)
@@ -113,10 +115,10 @@ IDS = np.array([[1, 2, 0], [3, 0, 0]])
 WHOLE_STEPS = {
     "loss": lambda: (
         keras.Sequential([L.Embedding(5, 2, mask_zero=True)]),
-        tfops.PerStepLoss("mse"),
+        tfops.PerStepLoss(lambda y_true, y_pred: (y_true - y_pred) ** 2),
         normal(2, 3, 2),
     ),
-    "late": lambda: (Late(), "mse", normal(2, 3, 2)),
+    "late": lambda: (Late(), "mse", normal(2, 2)),
     "raw": lambda: (keras.Sequential([L.Embedding(5, 2), OwnLayer()]), "mse", normal(2, 2)),
 }
 

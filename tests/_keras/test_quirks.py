@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests.helpers import assert_close, normal
-from tfops._keras.quirks import building, callers, cells, copying, lora, masks, patches
+from tfops._keras.quirks import building, callers, cells, copying, history, lora, masks, patches
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.enclosing import Enclosing
 from tfops._keras.quirks.signatures import take_signatures
@@ -341,3 +341,15 @@ def test_the_call_in_progress_can_be_read():
     ]:
         run()
         assert seen[-1] == expected
+
+
+def test_a_symbolic_tensor_shows_what_it_was_computed_from():
+    x = first = keras.Input((None, 2), ragged=True)
+    shared, add = L.LayerNormalization(), L.Add()
+    for _ in range(40):  # 2 ** 40 paths
+        x = add([shared(x), shared(x)])
+    tensors, operations = history.upstream([x], stop=lambda _: False)
+    assert not x.ragged
+    assert any(y is first for y in tensors)
+    assert len(operations) == 121
+    assert history.upstream([x], stop=lambda _: True) == ([x], [add])

@@ -1,6 +1,8 @@
-"""Which tensors would be copied between a host and its GPU, by the kernels' registrations."""
+"""What would make the host wait for its GPU, by the kernels' registrations."""
 
 from tensorflow.python.framework import kernels
+
+WAITING = {"While", "StatelessWhile", "If", "StatelessIf", "ScatterNd", "TensorScatterAdd"}
 
 
 def gpu_kernel(op):
@@ -27,24 +29,30 @@ def in_host_memory(op, arguments, index):
     return names[index] in kernel.host_memory_arg
 
 
-def copies(graph):
-    """The integer and boolean tensors that are made on one side and read on the other.
+def waits(graph):
+    """The tensors that are made on the device and read on the host, and the ops that may wait.
 
-    Constants are left out, since they are copied once. So are calls and loops, whose arguments stay
-    where they are.
+    Those are loops and branches with work for the device, and scatters, which determinism moves to
+    the host. A constant goes to where it is read. Float arguments start on the device.
     """
 
-    def counts(op):
-        calls = any(x.HasField("func") for x in op.node_def.attr.values())
-        return not calls and op.type not in ("Const", "Placeholder")
+    def on_device(x):
+        if x.op.type == "Placeholder":
+            return x.dtype.is_floating
+        if x.op.type == "Const" or is_call(x.op):
+            return x.op.type != "Const" and "CPU" not in x.op.device and x.dtype.is_floating
+        return not in_host_memory(x.op, x.op.op_def.output_arg, x.value_index)
 
-    return sorted(
-        {
-            x.name
-            for op in filter(counts, graph.get_operations())
-            for i, x in enumerate(op.inputs)
-            if (x.dtype.is_integer or x.dtype.is_bool) and counts(x.op)
-            if in_host_memory(op, op.op_def.input_arg, i)
-            != in_host_memory(x.op, x.op.op_def.output_arg, x.value_index)
-        }
-    )
+    found = set()
+    for op in graph.get_operations():
+        if op.type in WAITING and any(x.dtype.is_floating for x in op.inputs):
+            found.add(op.name)
+        elif "CPU" in op.device or not is_call(op):
+            given = enumerate(op.inputs)
+            read = [x for i, x in given if in_host_memory(op, op.op_def.input_arg, i)]
+            found |= {x.name for x in read if on_device(x)}
+    return sorted(found)
+
+
+def is_call(op):
+    return any(x.HasField("func") for x in op.node_def.attr.values())

@@ -1,21 +1,22 @@
 """What can be shown about GPUs without one, and the values on a GPU where there is one."""
 
+import keras
 import pytest
 import tensorflow as tf
+from keras import layers as K
 from tensorflow.python.framework import kernels
 
 from tests.axes import added, only
 from tests.conformance import layers, ops
-from tests.conformance.placement import copies
+from tests.conformance.placement import waits
 from tests.conformance.test_ops import assert_all_close, reference_step, step
-from tests.helpers import flat
+from tests.helpers import ROOT, assert_close, flat, run_python
+from tfops import layers as L
+from tfops._core.indexing import on_host
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
-WITHOUT_KERNELS = {"reshape", "operator_norm", "sequence_top_k", "sequence_expand", "tree_parent"}
-# These only move values, or leave all the arithmetic to one op of TensorFlow's.
-WITHOUT_KERNELS |= {"shuffle_channel-first", "sequence_conv-depthwise", "sequence_conv-narrow"}
-WITHOUT_KERNELS |= {"ragged_tree_conv-narrowing"}
-WITHOUT_KERNELS |= {f"sequence_pool-{x}" for x in ("sum", "average", "sqrt", "first", "last")}
+# Where XLA has something to fuse, for a GPU.
+WITH_KERNELS = {"spectral_norm", "sequence_window_pool"}
 
 
 def uncompiled_float_ops(function):
@@ -55,9 +56,19 @@ def test_the_check_can_fail():
     function = tf.function(lambda x: tf.ragged.range(x).values).get_concrete_function(tf.ones(2))
     assert ("RaggedRange", tf.float32) in uncompiled_float_ops(function)[0]
     assert not has_gpu_kernel("RaggedRange", tf.float32)
+
+
+@needs_registry
+@pytest.mark.usefixtures("gpu")
+def test_the_search_for_waits_can_fail():
+    def found(function, x):
+        return len(waits(tf.function(function, autograph=False).get_concrete_function(x).graph))
+
     # An int32 sum is on the host, and a cumulative one on the device.
-    function = tf.function(lambda x: tf.cumsum(x + x) + x).get_concrete_function(tf.range(2))
-    assert len(copies(function.graph)) == 2
+    assert found(lambda x: tf.cumsum(x + x) + x, tf.range(2)) == 1
+    assert found(on_host(tf.shape), tf.TensorSpec([None])) == 1
+    assert found(lambda x: tf.cond(x > 0, lambda: x, lambda: -x), tf.ones([])) == 1
+    assert found(lambda x: tf.scatter_nd([[0]], x, [2]), tf.ones([1])) == 1
 
 
 @needs_registry
@@ -66,12 +77,13 @@ def test_the_check_can_fail():
 @pytest.mark.usefixtures("gpu")
 def test_ops_stay_on_the_gpu(call, dtype):
     specs = call.specs(call.leaves(dtype))
-    found, compiled = uncompiled_float_ops(
-        tf.function(step(call), specs, autograph=False).get_concrete_function()
-    )
+    function = tf.function(step(call), specs, autograph=False).get_concrete_function()
+    found, compiled = uncompiled_float_ops(function)
     assert found
     assert [pair for pair in found if not has_gpu_kernel(*pair)] == []
-    assert compiled or {call.op, str(call)} & WITHOUT_KERNELS
+    assert bool(compiled) == (call.op in WITH_KERNELS)
+    if call.op != "operator_norm":  # its loop ends on a result, and the operator is plain
+        assert waits(function.graph) == []
 
 
 @needs_registry
@@ -91,35 +103,93 @@ def test_layers_stay_on_the_gpu(sample):
     assert [pair for pair in found if not has_gpu_kernel(*pair)] == []
 
 
+def chain(*makers, **embedding):
+    def model():
+        x = ids = keras.Input((None,), dtype="int32", ragged=not embedding)
+        for layer in [K.Embedding(5, 4, **embedding), *(make() for make in makers)]:
+            x = layer(x)
+        return keras.Model(ids, x)
+
+    return model
+
+
+def conv(**options):
+    return lambda: L.SequenceConv(4, 3, **options)
+
+
+def per_step(make):
+    return lambda: L.PerStep(make())
+
+
+def trees(links):
+    x = ids = keras.Input((None,), dtype="int32", ragged=links.ragged)
+    x = K.Embedding(5, 4)(x)
+    for layer in (L.TreeCoding(), L.TreeConv(4, max_depth=3), L.TreeParent(), L.TreePool()):
+        x = layer([x, links])
+    return keras.Model([ids, links], x)
+
+
+MODELS = {
+    "text": chain(conv(padding_trainable=True), conv(groups=4, strides=2), L.SequencePool),
+    "pools": chain(L.SequenceSoftmax, L.SequenceWindowPool, lambda: L.SequenceTopK(2)),
+    "on_padded": chain(lambda: L.OnPadded(K.Identity()), L.ToPadded),
+    "masked": chain(conv(strides=2), per_step(K.LayerNormalization), L.ToRagged, mask_zero=True),
+    "reshape": chain(lambda: L.RaggedReshape((2, 2))),
+    "trees": lambda: trees(keras.Input((None,), dtype="int32", ragged=True)),
+    "edges": lambda: trees(keras.Input((None, 2), dtype="int32")),
+}
+
+
+@needs_registry
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.slow
+def test_no_layer_makes_the_host_wait(name, training):
+    model = MODELS[name]()
+
+    def run(*inputs):
+        with tf.GradientTape() as tape:
+            y = flat(model(inputs if len(inputs) > 1 else inputs[0], training=training))
+        return y, tape.gradient(y, model.trainable_variables) if training else ()
+
+    specs = [
+        tf.RaggedTensorSpec(x.shape, x.dtype) if x.ragged else tf.TensorSpec(x.shape, x.dtype)
+        for x in model.inputs
+    ]
+    graph = tf.function(run, specs, autograph=False).get_concrete_function().graph
+    assert [x for x in waits(graph) if "embedding" not in x or "lookup" in x] == []
+
+
 @pytest.mark.parametrize("sample", [s for s in layers.SAMPLES if "gru" not in s.name], ids=str)
 def test_keras_never_compiles_a_whole_ragged_step(sample, request):
     model = sample.model()
     request.getfixturevalue("gpu")
     model.compile("sgd", "mse")
-    assert model.jit_compile == (
-        sample.name in ("shuffle", "spectral", "spectral_operator", "spectral_bound")
-    )
+    assert model.jit_compile == (sample.links is None and isinstance(sample.x, tf.Tensor))
 
 
-@needs_registry
-@pytest.mark.parametrize(
-    ("name", "most"),
-    [("ragged_tree_conv-paper", 5), ("sequence_conv-centred", 0), ("sequence_pool-max", 4)],
-)
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("call", ops.SAMPLES, ids=str)
+@pytest.mark.usefixtures("gpu", "op_by_op")
 @pytest.mark.slow
-def test_index_work_stays_on_the_host(name, most):
-    call = next(call for call in ops.SAMPLES if str(call) == name)
-    function = tf.function(step(call), call.specs(call.leaves("float32", "int32")), autograph=False)
-    moved = copies(function.get_concrete_function().graph)
-    assert len(moved) <= most, moved
+def test_the_forms_for_a_gpu_give_the_same_values(call):
+    leaves = call.leaves()
+    assert_all_close(step(call)(*leaves), reference_step(call, leaves))
 
 
 @pytest.mark.skipif(not tf.config.list_physical_devices("GPU"), reason="no GPU")
-@pytest.mark.parametrize("call", ops.SAMPLES, ids=str)
+@pytest.mark.parametrize("call", ops.SAMPLES + ops.COUNTING, ids=str)
 def test_values_on_a_gpu(call):
     with tf.device("GPU:0"):
         leaves = call.leaves("float32")
+        if any(call is x for x in ops.COUNTING):
+            return assert_close(call(*leaves), call.reference(*leaves))
         found = step(call)(*leaves)
     assert "GPU" in found[0].device
     assert_all_close(found, reference_step(call, leaves), 1e-5)
+
+
+@pytest.mark.slow
+def test_the_command_for_a_gpu_says_when_it_finds_none():
+    with pytest.raises(AssertionError, match="finds no GPU, so nothing was checked or timed"):
+        run_python(ROOT / "benchmarks/gpu.py", CUDA_VISIBLE_DEVICES="")

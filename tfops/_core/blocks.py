@@ -1,14 +1,16 @@
-"""Running a function over blocks of items, and joining the results."""
+"""Running a function on a few fixed numbers of items: in blocks, or with zeros added."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import ceil_div, first_rows, on_host, sizes
+from tfops._core.indexing import ceil_div, first_rows, on_host, pad_to, sizes
 from tfops._core.precision import accumulator, widened
 
-SIZES = (512, 4096, 32768)  # what compiled kernels see, whatever the number of items
+SIZES = (512, 4096, 32768)  # what compiled kernels see on a CPU, whatever the number of items
 CPU_BLOCKS = 4  # so that a CPU, whose calls are cheap, wastes at most a fifth of its work on zeros
 
 
@@ -57,6 +59,13 @@ def fixed_size(count: tf.Tensor, blocks: int) -> tf.Tensor:
 
 
 @on_host
+def rounded_up(count: tf.Tensor) -> tf.Tensor:
+    """The first power of two that is at least `count` and the smallest of `SIZES`."""
+    powers = SIZES[0] * 2 ** np.arange(22, dtype="int32")
+    return tf.maximum(tf.reduce_min(tf.where(count <= powers, powers, powers[-1])), count)
+
+
+@on_host
 def even_size(count: tf.Tensor, most: int) -> tf.Tensor:
     """The size of the fewest equal blocks of at most `most` items.
 
@@ -68,6 +77,32 @@ def even_size(count: tf.Tensor, most: int) -> tf.Tensor:
 def at_once(function: Callable[..., Any], items: Items) -> list[tf.Tensor]:
     tensors = [x.source.take(x.indices) if isinstance(x, Gather) else x for x in items]
     return tf.nest.flatten(function(*tensors))
+
+
+def with_room(items: Items, size: tf.Tensor) -> Iterator[tuple[tf.Tensor, int]]:
+    """The tensors of `size` items, with zeros after the last, each with the axis that varies.
+
+    A `Gather` gives two: its values, whose number is rounded up too, and its indices.
+    """
+    for item in items:
+        if isinstance(item, Gather):
+            values, total = item.source.values, item.source.total
+            yield pad_to(values, rounded_up(total + 1)), 0
+            yield on_host(pad_to)(item.indices, size, item.axis, total), item.axis
+        else:
+            yield pad_to(item, size), 0
+
+
+def gathering(body: Callable[..., Any]) -> Callable[..., list[tf.Tensor]]:
+    """`body` as a function of the tensors of `with_room`, and then its other arguments."""
+
+    @functools.wraps(body)
+    def run(*tensors: tf.Tensor, gathered: tuple[bool, ...], **options: Any) -> list[tf.Tensor]:
+        rest = iter(tensors)
+        items = [tf.gather(next(rest), next(rest)) if two else next(rest) for two in gathered]
+        return tf.nest.flatten(body(*items, *rest, **options))
+
+    return run
 
 
 def in_blocks(
@@ -112,19 +147,12 @@ def in_blocks(
 def _cutter(item: tf.Tensor | Gather, size: tf.Tensor, blocks: tf.Tensor) -> Callable[..., Any]:
     """A function from a block's number to its part of `item`."""
     if not isinstance(item, Gather):
-        return lambda i: _pad_to(item[i * size : (i + 1) * size], size)
+        return lambda i: pad_to(item[i * size : (i + 1) * size], size)
     source, axis = item.source, item.axis
-    indices = on_host(_pad_to)(item.indices, blocks * size, axis, source.total)
+    indices = on_host(pad_to)(item.indices, blocks * size, axis, source.total)
 
     @on_host
     def part(i: tf.Tensor) -> tf.Tensor:
         return indices[(slice(None),) * axis + (slice(i * size, (i + 1) * size),)]
 
     return lambda i: source.take(part(i))
-
-
-def _pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.Tensor:
-    paddings = [[0, size - tf.shape(x)[i] if i == axis else 0] for i in range(x.shape.rank)]
-    padded = tf.pad(x, paddings, constant_values=value)
-    padded.set_shape([None if i == axis else n for i, n in enumerate(x.shape)])
-    return padded

@@ -2,11 +2,15 @@
 
 import math
 import numbers
+import re
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from tfops._core import mode
+from tfops._core.indexing import beside, on_host
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 MAX_STEPS = 2**28  # every index that a kernel derives from a step still fits in int32
@@ -86,7 +90,7 @@ def ids(name: str, x: Any) -> Any:
             f"`{name}` must hold signed integers; a `keras.Input` for it needs `dtype='int32'`. "
             f"Received: {x.dtype.name}"
         )
-    return x if x.dtype == tf.int64 else tf.cast(x, tf.int32)
+    return x if x.dtype == tf.int64 else on_host(tf.cast)(x, tf.int32)
 
 
 def ragged(name: str, x: Any) -> tf.RaggedTensor:
@@ -126,8 +130,25 @@ def require(result: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.T
     for value, text in zip(values, others, strict=True):
         data += [value, text] if text else [value]
     # Unlike this op, `tf.debugging.Assert` adds a branch to the graph for any int64 data.
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=data, summarize=10)]):
-        return tf.identity(result)
+    return after(on_host(tf.raw_ops.Assert)(condition=condition, data=data, summarize=10), result)
+
+
+def after(check: Any, result: tf.Tensor) -> tf.Tensor:
+    """Return `result` once the op or tensor `check` has run."""
+    with tf.control_dependencies([check]):
+        return beside(result, tf.identity)(result)
+
+
+def same_sizes(result: tf.Tensor, found: tf.Tensor, wanted: tf.Tensor, message: str) -> tf.Tensor:
+    """`require` that sizes which come from shapes are equal. They fill the fields of `message`.
+
+    XLA knows such sizes, so there it refuses to compile, and names an op that states the rule.
+    """
+    fits = on_host(lambda: tf.reduce_all(tf.equal(found, wanted)))()
+    if tf.executing_eagerly() or not mode.current().inside_xla:
+        return require(result, fits, message, found, wanted)
+    rule = "_".join(re.findall(r"[A-Za-z0-9_]+", message.split(". Received")[0]))
+    return after(tf.ensure_shape(tf.zeros([tf.cast(~fits, tf.int32)]), [0], name=rule), result)
 
 
 def row_splits(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
@@ -148,6 +169,7 @@ def row_splits(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     )
 
 
+@on_host
 def batch_size(name: str, rows: Any, steps: Any) -> list[Any]:
     """Return the sizes of a padded batch, as ints or int32, once they are within the limits."""
     message = (
@@ -165,7 +187,10 @@ def batch_size(name: str, rows: Any, steps: Any) -> list[Any]:
 
 def padded_size(name: str, x: tf.Tensor) -> list[Any]:
     """`batch_size` of `[rows, steps, ...]`. Work that uses the results waits for the check."""
-    found = [tf.shape(x, tf.int64)[i] if x.shape[i] is None else x.shape[i] for i in (0, 1)]
+    found = x.shape[:2].as_list()
+    if None in found:
+        whole = on_host(tf.unstack)(tf.shape(x, tf.int64))
+        found = [whole[i] if n is None else n for i, n in enumerate(found)]
     return batch_size(name, *found)
 
 
@@ -181,18 +206,20 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
     if not ranks[0]:
         if x.shape[:2].is_fully_defined() and x.shape[:2].as_list() == like.shape[:2].as_list():
             return x
-        found, wanted = tf.shape(x)[:2], tf.shape(like)[:2]
-        fits = tf.reduce_all(tf.equal(found, wanted))
-        return require(x, fits, rule + ". Received: {} for {}", found, wanted)
+        return same_sizes(x, tf.shape(x)[:2], tf.shape(like)[:2], rule + ". Received: {} for {}")
     if all(a is b for a, b in zip(x.nested_row_splits, like.nested_row_splits, strict=True)):
         return x
-    found, wanted = (
-        tf.concat([tf.cast(splits, tf.int64) for splits in y.nested_row_splits], 0)
-        for y in (x, like)
-    )
+    fits, *splits = _compared(x.nested_row_splits, like.nested_row_splits)
+    message = rule + ". Received: row splits {} for {}"
+    return x.with_flat_values(require(x.flat_values, fits, message, *splits))
+
+
+@on_host
+def _compared(*nested_splits: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Whether two batches have the same splits, and those of each as one vector."""
+    found, wanted = (tf.concat([tf.cast(x, tf.int64) for x in y], 0) for y in nested_splits)
     # Joined both ways round, they compare without an error of TensorFlow's if their sizes differ.
     fits = tf.equal(tf.size(found), tf.size(wanted)) & tf.reduce_all(
         tf.equal(tf.concat([found, wanted], 0), tf.concat([wanted, found], 0))
     )
-    message = rule + ". Received: row splits {} for {}"
-    return x.with_flat_values(require(x.flat_values, fits, message, found, wanted))
+    return fits, found, wanted

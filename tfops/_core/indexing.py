@@ -16,7 +16,8 @@ def on_host(function: Callable[P, R]) -> Callable[P, R]:
     """Keep index work on the CPU.
 
     A GPU holds int32 tensors on the host, yet has device kernels for some ops on them, so left to
-    itself it copies them to and fro at every few steps.
+    itself it copies them to and fro at every few steps. Give the function sizes, and no features:
+    `tf.shape(x)` on the host copies all of `x` there.
     """
 
     @functools.wraps(function)
@@ -30,9 +31,19 @@ def on_host(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+def beside(x: tf.Tensor, function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, to run where `x` lives: features on the device, and all else on the host."""
+    return function if x.dtype.is_floating else on_host(function)
+
+
 def sizes(x: tf.Tensor) -> list[Any]:
     """Each size of `x`: an int where it is known, which saves ops, and otherwise a tensor."""
     return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
+
+
+def aligned(x: tf.Tensor, rank: int) -> tf.Tensor:
+    """`x` with axes of size 1 added at the end, so that it broadcasts along the first axes."""
+    return x[(..., *[None] * (rank - x.shape.rank))]
 
 
 def ceil_div(count: Any, size: Any) -> Any:
@@ -50,7 +61,7 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
 def unless_finite(x: tf.Tensor, careful: Callable[[], R], plain: Callable[[], R]) -> R:
     """`plain()` if all of `x` is finite, and otherwise `careful()`, which must suit any `x`."""
     now = mode.current()
-    if not (now.on_cpu or now.portable):  # a GPU would have to wait for the answer
+    if now.gpu or now.inside_xla:  # a GPU would have to wait for the answer
         return careful()
     return tf.cond(tf.abs(tf.reduce_sum(tf.stop_gradient(x))) <= x.dtype.max, plain, careful)
 
@@ -69,3 +80,11 @@ def places_or_all(wanted: tf.Tensor) -> tf.Tensor:
 def first_rows(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     """Shorten the first axis without a copy."""
     return tf.slice(x, [0] * x.shape.rank, [length, *sizes(x)[1:]])
+
+
+def pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.Tensor:
+    """Lengthen an axis with `value`, or zeros."""
+    paddings = [[0, size - tf.shape(x)[i] if i == axis else 0] for i in range(x.shape.rank)]
+    padded = tf.pad(x, paddings, constant_values=value)
+    padded.set_shape([None if i == axis else n for i, n in enumerate(x.shape)])
+    return padded

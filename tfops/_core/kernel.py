@@ -1,7 +1,7 @@
 """Kernels: the functions of tensors that XLA may compile.
 
 XLA compiles once for each shape that it meets, for up to a second, and never frees the result. So a
-kernel sees either the shapes of weights, or blocks of a few fixed sizes.
+kernel sees either the shapes of weights, or a number of items that is one of a few fixed sizes.
 """
 
 import functools
@@ -12,9 +12,20 @@ import tensorflow as tf
 
 from tfops._core import blocks, mode
 from tfops._core.blocks import Gather, Items, Source
+from tfops._core.indexing import first_rows
 from tfops._core.tracing import name_of, spec_of, traced
 
-__all__ = ["KERNELS", "Gather", "Items", "Kernel", "Source", "kernel", "on_cpu"]
+__all__ = [
+    "KERNELS",
+    "Gather",
+    "Items",
+    "Kernel",
+    "Source",
+    "few_sizes",
+    "kernel",
+    "on_cpu",
+    "on_gpu",
+]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
 # The batch sizes that `Kernel.on_vectors` compiles for as they are.
@@ -34,12 +45,13 @@ class Kernel:
         self._plain, self._pays_on_cpu = plain or body, pays_on_cpu
         self._plain_graph = traced(self._plain)
         self._compiled_graph = traced(body, jit_compile=True)
+        self._compiled_with_gathers = traced(blocks.gathering(body), jit_compile=True)
         KERNELS.append(name_of(body))
 
     def __call__(self, *tensors: tf.Tensor, pays_on_cpu: bool, **options: Any) -> Any:
         """Run on tensors whose shapes don't vary from batch to batch, such as weights."""
         now = mode.current()
-        if now.compiles(pays_on_cpu):
+        if now.compiles(pays_on_cpu, pays_on_gpu=True):
             return self._compiled(tensors, [None] * len(tensors), options)
         if tf.executing_eagerly() or now.inside_xla:
             return self._plain(*tensors, **options)
@@ -53,6 +65,7 @@ class Kernel:
         joined: int = 1,
         summed: bool = False,
         block: int | None = None,
+        pays_on_gpu: bool = False,
         **options: Any,
     ) -> list[tf.Tensor]:
         """Run `body(*items, *shared)`, which must treat each item alone, on any number of them.
@@ -63,6 +76,7 @@ class Kernel:
             joined: The number of results with an entry for each item.
             summed: Whether a last result is a sum over the items, shaped like `shared[0]`.
             block: How many items a plain run on a CPU takes at a time, so that they stay in cache.
+            pays_on_gpu: Whether XLA has enough to fuse for `set_xla("auto")` to compile it there.
         """
         now = mode.current()
         axes = [getattr(item, "axis", 0) for item in items] + [None] * len(shared)
@@ -73,7 +87,9 @@ class Kernel:
         def compiled(*parts: tf.Tensor) -> Any:
             return self._compiled((*parts, *shared), axes, options)
 
-        if now.compiles(self._pays_on_cpu):
+        if now.compiles(self._pays_on_cpu, pays_on_gpu):
+            if now.on_gpu:
+                return self._in_one_call(items, shared, joined, options)
             least = blocks.CPU_BLOCKS if now.on_cpu else 1
             function, size = compiled, blocks.fixed_size(blocks.count_of(items), least)
         elif block and now.on_cpu:
@@ -82,11 +98,20 @@ class Kernel:
             return blocks.at_once(plain, items)
         return blocks.in_blocks(function, items, size, joined, shared[0] if summed else None)
 
+    def _in_one_call(self, items: Items, shared: Any, joined: int, options: Any) -> list[tf.Tensor]:
+        """The gathers go inside the call, so that XLA can fuse them and never store the windows."""
+        count = blocks.count_of(items)
+        tensors, axes = zip(*blocks.with_room(items, blocks.rounded_up(count)), strict=True)
+        options = {**options, "gathered": tuple(isinstance(item, Gather) for item in items)}
+        axes += (None,) * len(shared)
+        results = self._compiled((*tensors, *shared), axes, options, self._compiled_with_gathers)
+        return [first_rows(x, count) if i < joined else x for i, x in enumerate(results)]
+
     def on_vectors(self, x: tf.Tensor, **options: Any) -> tf.Tensor:
         """Run `body` on the vectors of the last axis, and give the result the shape of `x`.
 
         Blocks cost a copy, which is all that such a kernel does. So images in a graph, whose shapes
-        are few, are compiled whole, and on a CPU "auto" leaves the rest plain.
+        are few, are compiled whole, and "auto" leaves the rest plain.
         """
         now = mode.current()
 
@@ -114,14 +139,16 @@ class Kernel:
             tf.reduce_any(tf.equal(tf.shape(x)[0], USUAL_BATCHES)), this_shape, any_shape
         )
 
-    def _compiled(self, tensors: Any, axes: Sequence[int | None], options: dict[str, Any]) -> Any:
+    def _compiled(
+        self, tensors: Any, axes: Sequence[int | None], options: dict[str, Any], graph: Any = None
+    ) -> Any:
         """Only the items' `axes` are left unknown, so that one trace serves every size of block."""
         specs = (
             tf.TensorSpec([None if i == axis else n for i, n in enumerate(x.shape)], x.dtype)
             for x, axis in zip(tensors, axes, strict=True)
         )
-        with mode.fixed(mode.Mode(False, mode.Target.XLA)):
-            return self._compiled_graph(specs, tensors, options)
+        with mode.fixed(mode.current()._replace(xla=False, target=mode.Target.XLA)):
+            return (graph or self._compiled_graph)(specs, tensors, options)
 
 
 def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
@@ -131,3 +158,13 @@ def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
 def on_cpu() -> bool:
     """Whether an op may take a form that suits no GPU, converter or caller's XLA."""
     return mode.current().on_cpu
+
+
+def on_gpu() -> bool:
+    """Whether an op must be a fixed number of launches, with no wait for a result."""
+    return mode.current().on_gpu
+
+
+def few_sizes(count: tf.Tensor) -> tf.Tensor:
+    """`count`, rounded up on a GPU, whose convolutions tune themselves for each new shape."""
+    return blocks.rounded_up(count) if on_gpu() else count

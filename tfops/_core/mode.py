@@ -14,27 +14,33 @@ import tensorflow as tf
 
 
 class Target(enum.Enum):
-    CPU = "a raw op, or a layer in training, with no GPU visible"
-    GPU = "the same with a GPU"
+    NATIVE = "a raw op, or a layer in training"
     PORTABLE = "a layer outside training, or `without_xla`: a converter may read the graph"
     EXPORT = "`export_saved_model`: the graph may be converted, or compiled whole, later"
     XLA = "inside a function that the caller compiles whole"
+    PADDED = "the same, on a padded batch whose masked steps are one more row, the spare row"
 
 
 class Mode(NamedTuple):
     xla: bool | str  # True, False or "auto"
     target: Target
+    gpu: bool  # whether one is visible
 
-    def compiles(self, pays_on_cpu: bool = False) -> bool:
+    def compiles(self, pays_on_cpu: bool = False, pays_on_gpu: bool = False) -> bool:
         """Whether XLA compiles a kernel by itself."""
         if self.xla == "auto":
-            return self.target is Target.GPU or (self.on_cpu and pays_on_cpu)
+            return self.target is Target.NATIVE and (pays_on_gpu if self.gpu else pays_on_cpu)
         return bool(self.xla) and not self.inside_xla
 
     @property
     def on_cpu(self) -> bool:
         """Whether an op may use loops and TensorFlow ops that suit a CPU alone."""
-        return self.target is Target.CPU
+        return self.target is Target.NATIVE and not self.gpu
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the host launches each op on a GPU, and waits whenever it reads a result."""
+        return self.gpu and not self.inside_xla
 
     @property
     def portable(self) -> bool:
@@ -44,16 +50,23 @@ class Mode(NamedTuple):
     @property
     def fixed_shapes(self) -> bool:
         """Whether XLA may compile the whole graph, so that values should decide no shape."""
-        return self.target in (Target.EXPORT, Target.XLA)
+        return self.target is Target.EXPORT or self.inside_xla
 
     @property
     def shares_traces(self) -> bool:
-        """Whether index work may be a call of a function. That would hide its sizes from XLA."""
-        return self.target in (Target.CPU, Target.PORTABLE)
+        """Whether index work may be a call of a function.
+
+        A call hides its sizes from XLA, and makes the host wait for a GPU.
+        """
+        return not (self.fixed_shapes or self.gpu)
 
     @property
     def inside_xla(self) -> bool:
-        return self.target is Target.XLA
+        return self.target in (Target.XLA, Target.PADDED)
+
+    @property
+    def has_spare_row(self) -> bool:
+        return self.target is Target.PADDED
 
 
 def _from_environment() -> bool | str:
@@ -101,18 +114,26 @@ def without_xla() -> contextlib.AbstractContextManager[None]:
     ...     tfops.raw.shuffle_channel([[0.0, 1.0, 2.0, 3.0]], 2).numpy()
     array([[0., 2., 1., 3.]], dtype=float32)
     """
-    asked = _ASKED.get()
-    return _setting(_ASKED, Mode(False, asked.target if asked else Target.PORTABLE))
+    asked = _ASKED.get() or Mode(False, Target.PORTABLE, _has_gpu())
+    return _setting(_ASKED, asked._replace(xla=False))
 
 
 def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
     """A layer can't tell `predict` from `model.export()`, so all its inference is portable."""
-    own = None if training is True else Mode(_xla, Target.PORTABLE)
+    own = None if training is True else Mode(_xla, Target.PORTABLE, _has_gpu())
     return _setting(_ASKED, _ASKED.get() or own)
 
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
-    return _setting(_ASKED, Mode(xla, Target.EXPORT))
+    """An export is the same on every machine, since it may be served on another."""
+    return _setting(_ASKED, Mode(xla, Target.EXPORT, gpu=False))
+
+
+def spare_row(present: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside a caller's XLA function, tell the ops whether their rows end with a spare one."""
+    now = current()
+    target = Target.PADDED if present else Target.XLA
+    return fixed(now._replace(target=target)) if now.inside_xla else contextlib.nullcontext()
 
 
 def fixed(mode: Mode) -> contextlib.AbstractContextManager[None]:
@@ -133,13 +154,17 @@ def current() -> Mode:
     if mode := _FIXED.get():
         return mode
     if _inside_xla():
-        return Mode(False, Target.XLA)
+        return Mode(False, Target.XLA, _has_gpu())
     if mode := _ASKED.get():
         return mode
-    gpu = bool(tf.config.get_visible_devices("GPU"))
+    gpu = _has_gpu()
     # A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA.
     has_xla = tf.test.is_built_with_xla() and (not gpu or tf.test.is_built_with_gpu_support())
-    return Mode(_xla if has_xla else _xla is True, Target.GPU if gpu else Target.CPU)
+    return Mode(_xla if has_xla else _xla is True, Target.NATIVE, gpu)
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def _inside_xla() -> bool:
@@ -155,7 +180,7 @@ def _inside_xla() -> bool:
 
 def warn_if_compiled() -> None:
     """Call this where the lengths of rows decide a shape."""
-    if not tf.executing_eagerly() and current().inside_xla:
+    if not tf.executing_eagerly() and current().target is Target.XLA:
         _warn_once()
 
 

@@ -1,6 +1,7 @@
 """Moving between a padded batch and its real steps."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.blocks import Source
-from tfops._core.indexing import on_host, sizes
+from tfops._core.indexing import beside, on_host, pad_to, sizes
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op
 from tfops._core.rows import checked_splits, innermost_splits, lengths_of, splits_of, with_innermost
+from tfops._core.spare_row import where_real, with_spare_row
 from tfops._core.tracing import one_call
 
 
@@ -20,10 +22,11 @@ def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
     if isinstance(x, tf.RaggedTensor):
         return x
     rows, steps = checks.padded_size("inputs", x)
-    values = tf.reshape(x, [rows * steps, *sizes(x)[2:]])
+    values = beside(x, tf.reshape)(x, [on_host(operator.mul)(rows, steps), *sizes(x)[2:]])
     return tf.RaggedTensor.from_row_splits(values, _multiples(rows, steps), validate=False)
 
 
+@on_host
 def _multiples(rows: Any, steps: Any) -> Any:
     if tf.executing_eagerly():
         return tf.constant(np.arange(rows + 1) * steps, tf.int32)
@@ -32,13 +35,18 @@ def _multiples(rows: Any, steps: Any) -> Any:
 
 def as_padded(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Undo `as_rows`: give flat `values` the rows and steps of `like`."""
-    return tf.reshape(values, [*sizes(like)[:2], *sizes(values)[1:]])
+    return beside(values, tf.reshape)(values, [*sizes(like)[:2], *sizes(values)[1:]])
+
+
+def padding_mask(x: tf.RaggedTensor, length: int | None = None, least: int = 0) -> tf.Tensor:
+    """Where the innermost rows of `x` lie, once padded to `length`, the longest or `least`."""
+    splits = checked_splits("inputs", tf.shape(x.flat_values)[0], innermost_splits(x))
+    return _padding_mask(splits, length, least)
 
 
 @on_host
-def padding_mask(x: tf.RaggedTensor, length: int | None = None, least: int = 0) -> tf.Tensor:
-    """Where the innermost rows of `x` lie, once padded to `length`, the longest or `least`."""
-    lengths = lengths_of(checked_splits("inputs", x.flat_values, innermost_splits(x)))
+def _padding_mask(splits: tf.Tensor, length: int | None, least: int) -> tf.Tensor:
+    lengths = lengths_of(splits)
     width = tf.reduce_max(tf.concat([lengths, [least]], 0))
     if length is not None:
         message = f"A row must have at most `length={length}` steps. Received: one of {{}}"
@@ -47,9 +55,11 @@ def padding_mask(x: tf.RaggedTensor, length: int | None = None, least: int = 0) 
     return tf.ensure_shape(tf.range(width) < lengths[:, None], [lengths.shape[0], length])
 
 
-def pad_rows(values: tf.Tensor, mask: tf.Tensor, fill: Any = None) -> tf.Tensor:
+def pad_rows(
+    values: tf.Tensor, mask: tf.Tensor, fill: Any = None, spare: bool = False
+) -> tf.Tensor:
     """Put the flat `values` where `mask` is true, and `fill`, or zeros, elsewhere."""
-    return as_padded(Packing(mask).unpack(values, fill), mask)
+    return as_padded((SparePacking if spare else Packing)(mask).unpack(values, fill), mask)
 
 
 class Packing:
@@ -60,9 +70,7 @@ class Packing:
 
     def __init__(self, mask: tf.Tensor) -> None:
         warn_if_compiled()
-        if mask.shape.rank == 2:
-            mask = tf.reshape(mask, [math.prod(checks.padded_size("inputs", mask))])
-        self._kept_before, *self._layout = _layout(mask)
+        self._kept_before, *self._layout = _layout(_flat(mask))
 
     def pack(self, values: tf.Tensor) -> tf.Tensor:
         return _packed(values, *self._layout)
@@ -71,12 +79,47 @@ class Packing:
         """Masked steps get `fill`, or zeros."""
         if not fill:
             return _unpacked(values, *self._layout)
-        step = tf.fill([1, *sizes(values)[1:]], tf.constant(fill, values.dtype))
+        shape = [1, *sizes(values)[1:]]
+        step = beside(values, lambda: tf.fill(shape, tf.constant(fill, values.dtype)))()
         return _filled(values, step, *self._layout)
 
     def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
         splits = on_host(tf.gather)(self._kept_before, innermost_splits(x))
         return with_innermost(x, self.pack(x.flat_values), splits)
+
+
+class SparePacking(Packing):
+    """A `Packing` whose shapes don't depend on the mask: zeros follow the real steps."""
+
+    def __init__(self, mask: tf.Tensor) -> None:
+        self._mask = mask = _flat(mask)
+        self._kept_before = splits_of(tf.cast(mask, tf.int32))
+        steps, before, count = (
+            tf.range(tf.size(mask)),
+            self._kept_before[:-1],
+            self._kept_before[-1],
+        )
+        places = tf.where(mask, before, count + steps - before)
+        self._layout = [tf.math.unsorted_segment_sum(steps, places, tf.size(mask)), places]
+
+    def pack(self, values: tf.Tensor) -> tf.Tensor:
+        return super().pack(where_real(self._mask, values))
+
+    def unpack(self, values: tf.Tensor, fill: Any = None) -> tf.Tensor:
+        """`values` may have fewer slots than the mask, but not fewer than its real steps."""
+        values = super().unpack(pad_to(values, tf.size(self._mask)))
+        return where_real(self._mask, values, fill)
+
+    def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
+        splits = tf.gather(self._kept_before, x.row_splits)
+        return with_spare_row(self.pack(x.values), splits)
+
+
+@on_host
+def _flat(mask: tf.Tensor) -> tf.Tensor:
+    if mask.shape.rank != 2:
+        return mask
+    return tf.reshape(mask, [math.prod(checks.padded_size("inputs", mask))])
 
 
 @one_call(1)

@@ -1,6 +1,10 @@
-"""Working on half precision in float32."""
+"""Working on half precision in float32, and how precise a product is."""
 
 import tensorflow as tf
+
+from tfops._core import mode
+
+TENSOR_FLOAT_32 = 2.0**-10  # the relative spacing of its numbers
 
 
 def accumulator(dtype: tf.DType) -> tf.DType:
@@ -10,3 +14,9 @@ def accumulator(dtype: tf.DType) -> tf.DType:
 
 def widened(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, accumulator(x.dtype))
+
+
+def may_round_products(dtype: tf.DType) -> bool:
+    """Whether a GPU may round the inputs of products and convolutions to TensorFloat-32."""
+    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    return dtype == tf.float32 and mode.current().gpu and enabled

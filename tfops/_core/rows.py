@@ -36,15 +36,15 @@ def over_rows(body: Callable[..., Any]) -> Callable[..., Any]:
 
     @one_call(1, 1, 0, 0)
     def checked(x: tf.Tensor, splits: tf.Tensor, *weights: tf.Tensor, **options: Any) -> Any:
-        return body(x, checked_splits("x", x, splits), *weights, **options)
+        return body(x, checked_splits("x", tf.shape(x)[0], splits), *weights, **options)
 
     return lambda x, *rest, **options: checked(x.flat_values, innermost_splits(x), *rest, **options)
 
 
-def checked_splits(name: str, values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    """`splits` as int32, once they are known to divide the flat `values` into rows."""
+def checked_splits(name: str, total: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """`splits` as int32, once they are known to divide `total` flat values into rows."""
     warn_if_compiled()
-    return _checked(splits, tf.shape(values)[0], name=name)
+    return _checked(splits, total, name=name)
 
 
 @shared
@@ -106,11 +106,12 @@ def with_innermost(
     if splits is None:
         values.set_shape([x.shape[0], *values.shape[1:]])
         return values
-    splits = tf.cast(splits, x.row_splits.dtype)
+    splits = on_host(tf.cast)(splits, x.row_splits.dtype)
     splits.set_shape(x.row_splits.shape)
     return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
 
+@on_host
 def outer_rows(x: tf.RaggedTensor) -> tf.RaggedTensor:
     """The outer levels of nested rows, with the end of each innermost row as its value."""
     return with_innermost(x, innermost_splits(x)[1:], None)

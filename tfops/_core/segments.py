@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfops._core import mode
 from tfops._core.indexing import on_host, scatter_sum
 from tfops._core.rows import splits_of
-from tfops._core.sums import CHUNK, row_sums
+from tfops._core.sums import CHUNK, unsorted_row_sums
 
 Weights = tuple[tf.Tensor | None, ...]
 Sums = Callable[[tf.Tensor, Weights], list[tf.Tensor]]
@@ -31,19 +31,22 @@ class Segments(NamedTuple):
 
     def with_sums(self, work: Callable[[Sums], list[tf.Tensor]]) -> list[tf.Tensor]:
         """`work(sums)`, for work with a loop: tf2onnx can't convert a `cond` inside one."""
+        if mode.current().on_gpu:
+            return work(self._in_chunks)
         long = self.longest > 2 * CHUNK
         results = tf.cond(long, lambda: work(self._in_chunks), lambda: work(self._at_once))
         return tf.nest.flatten(results)
 
     def _in_chunks(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
-        terms = tf.stack([x if w is None else w[:, None] * x for w in weights], 1)
-        terms = tf.reshape(tf.gather(terms, self.order), [-1, len(weights) * x.shape[1]])
-        sums = row_sums(terms, self._splits())[:-1]
-        return tf.unstack(tf.reshape(sums, [-1, len(weights), x.shape[1]]), axis=1)
+        terms, layout = (x if w is None else w[:, None] * x for w in weights), self._sorted()
+        return [unsorted_row_sums(y, *layout)[:-1] for y in terms]
 
     @on_host
-    def _splits(self) -> tf.Tensor:
-        return splits_of(scatter_sum(tf.ones_like(self.ids), self.ids, self.count + 1))
+    def _sorted(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each item's place in `order`, and the splits of the segments there."""
+        size = tf.size(self.order)
+        lengths = scatter_sum(tf.ones_like(self.ids), self.ids, self.count + 1)
+        return scatter_sum(tf.range(size), self.order, size), splits_of(lengths)
 
     def _at_once(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
         if not mode.current().on_cpu:

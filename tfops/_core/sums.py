@@ -8,6 +8,7 @@ import math
 
 import tensorflow as tf
 
+from tfops._core import mode
 from tfops._core.indexing import on_host, scatter_sum, sizes
 from tfops._core.precision import widened
 from tfops._core.rows import row_of
@@ -21,6 +22,8 @@ ROUNDS = 2
 @shared
 def total(x: tf.Tensor) -> tf.Tensor:
     """The sum over the first axis, in float32 for half precision."""
+    if mode.current().gpu:  # which adds in a tree of its own accord
+        return tf.reduce_sum(widened(x), 0)
     (count, *shape), sums = sizes(x), []
     # Flat, since TensorFlow copies a slice of a matrix unless each of its rows is aligned.
     x, width = tf.reshape(widened(x), [-1]), math.prod(shape)
@@ -47,6 +50,14 @@ def row_sums(x: tf.Tensor, splits: tf.Tensor, *, rounds: int = ROUNDS) -> tf.Ten
     return x
 
 
+def unsorted_row_sums(x: tf.Tensor, places: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """`row_sums` of `x` as if each step had been moved to its entry of `places`."""
+    (pieces, size), *later = _rounds(splits, tf.shape(x)[0], ROUNDS)
+    for ids, count in [(on_host(tf.gather)(pieces, places), size), *later]:
+        x = scatter_sum(x, ids, count)
+    return x
+
+
 @on_host
 def _rounds(splits: tf.Tensor, size: tf.Tensor, times: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
     """Each round's segment ids and their number.
@@ -64,7 +75,8 @@ def _rounds(splits: tf.Tensor, size: tf.Tensor, times: int) -> list[tuple[tf.Ten
 
 def few_sums(x: tf.Tensor, ids: tf.Tensor, count: int, chunk: int) -> tf.Tensor:
     """Sums over `count` segments, for `ids` of shape `[items, ids]`, `chunk` items at a time."""
-    chunks = tf.shape(x)[0] // chunk + 1
-    cells = on_host(lambda: tf.range(tf.shape(x)[0])[:, None] // chunk * count + ids)()
+    items = tf.shape(x)[0]
+    chunks = items // chunk + 1
+    cells = on_host(lambda: tf.range(items)[:, None] // chunk * count + ids)()
     sums = tf.math.unsorted_segment_sum(x, cells, chunks * count)
     return total(tf.reshape(sums, [chunks, count, *sizes(x)[2:]]))

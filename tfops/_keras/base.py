@@ -7,11 +7,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core.packing import Packing, as_rows
+from tfops._core import mode
+from tfops._core.indexing import on_host
+from tfops._core.packing import Packing, SparePacking, as_rows
 from tfops._core.precision import widened
+from tfops._keras.forms import KnowsForm
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.masks import mask_keywords, mask_of
 from tfops._keras.shapes import is_ragged
+from tfops._keras.stepwise import ignores_zeros
 
 register = keras.saving.register_keras_serializable(package="tfops")
 
@@ -25,7 +29,7 @@ def check_backend(owner: object) -> None:
         )
 
 
-class BaseLayer(OwnActivityLoss):
+class BaseLayer(OwnActivityLoss, KnowsForm):
     """Gives a layer its config, and an activity loss that covers the real steps alone."""
 
     _arguments: tuple[str, ...] = ()  # the attributes that go into the config as they are
@@ -79,7 +83,8 @@ class BaseLayer(OwnActivityLoss):
             given = keras.tree.map_structure(mask_of, first) if given is None else given
             masks = keras.tree.flatten(self.compute_mask(first, given))
         for y, mask, has_steps in itertools.zip_longest(outputs, masks, self._has_steps):
-            loss = self.activity_regularizer(widened(_real_values(y, mask, has_steps)))
+            values = _real_values(y, mask, has_steps, ignores_zeros(self.activity_regularizer))
+            loss = self.activity_regularizer(widened(values))
             rows = y.nrows() if is_ragged(y) else tf.shape(y)[0]
             losses.append(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
         return losses
@@ -88,9 +93,12 @@ class BaseLayer(OwnActivityLoss):
         return {**super().get_config(), **{name: getattr(self, name) for name in self._arguments}}
 
 
-def _real_values(y: Any, mask: Any, has_steps: bool) -> tf.Tensor:
-    """`y` as one batch of its real steps."""
+def _real_values(y: Any, mask: Any, has_steps: bool, allow_zeros: bool) -> tf.Tensor:
+    """`y` as one batch of its real steps, which under XLA zeros may follow."""
     values, mask = (getattr(x, "flat_values", x) for x in (y, mask))
     padded = has_steps and not is_ragged(y) if mask is None else mask.shape.rank == 2
     values = as_rows(values).values if padded else values
-    return values if mask is None else Packing(tf.cast(mask, tf.bool)).pack(values)
+    if mask is None:
+        return values
+    packing = SparePacking if allow_zeros and mode.current().inside_xla else Packing
+    return packing(on_host(tf.cast)(mask, tf.bool)).pack(values)

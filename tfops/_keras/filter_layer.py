@@ -6,7 +6,8 @@ import keras
 import tensorflow as tf
 
 from tfops._keras.step_layer import StepLayer
-from tfops._ops.bias import add_bias
+from tfops._keras.stepwise import treats_steps_alone
+from tfops._ops.bias import activated
 
 
 class FilterLayer(StepLayer):
@@ -57,10 +58,13 @@ class FilterLayer(StepLayer):
             )
 
     def _activate(self, outputs: tf.RaggedTensor) -> tf.RaggedTensor:
-        values = outputs.flat_values
-        if self.bias is not None:
-            values = add_bias(values, tf.convert_to_tensor(self.bias))
-        return outputs.with_flat_values(self.activation(values))
+        bias = None if self.bias is None else tf.convert_to_tensor(self.bias)
+        return activated(outputs, bias, self.activation)
+
+    def _can_keep_shapes(self) -> bool:
+        layer = self.activation
+        alone = not isinstance(layer, keras.Layer) or treats_steps_alone(layer)
+        return alone and super()._can_keep_shapes()
 
     def _activated(self, step: tuple[int, ...]) -> Any:
         """One activated step, to show its shape, which "glu" changes, and its dtype."""

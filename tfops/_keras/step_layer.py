@@ -7,10 +7,12 @@ import tensorflow as tf
 
 from tfops._core import mode
 from tfops._keras.base import BaseLayer
+from tfops._keras.forms import Form
 from tfops._keras.lost_masks import warn_if_mask_was_lost
 from tfops._keras.quirks.callers import cloning_ragged_model
 from tfops._keras.shapes import Shape, is_nested, is_ragged, shapes_of
 from tfops._keras.steps import Steps
+from tfops._keras.stepwise import ignores_zeros
 
 
 class StepLayer(BaseLayer):
@@ -24,9 +26,17 @@ class StepLayer(BaseLayer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.supports_jit = False  # or Keras would compile the step again for each total length
+        self.supports_jit = False  # until its input is known to be padded
         self._cloned_from_ragged = cloning_ragged_model()
         self._looked_for_mask = False
+
+    def _form_changed(self) -> None:
+        """On ragged batches, XLA would compile the whole model again for each total length."""
+        self.supports_jit = self._form is Form.PADDED and self._can_keep_shapes()
+
+    def _can_keep_shapes(self) -> bool:
+        """Whether the layer gives the same results on rows that end with a spare one."""
+        return ignores_zeros(self._regularizer)
 
     def build(self, input_shape: Any) -> None:
         self.compute_output_shape(input_shape)
@@ -34,7 +44,9 @@ class StepLayer(BaseLayer):
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         with mode.for_layer(training):
             steps, others = self._read(inputs, mask)
-            return self._restore(self._compute(steps.rows, **others), steps)
+            with mode.spare_row(steps.spare):
+                outputs = self._compute(steps.rows, **others)
+            return self._restore(outputs, steps)
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real steps, and any further arguments of `_compute`."""
@@ -49,7 +61,9 @@ class StepLayer(BaseLayer):
         return steps.restore(outputs.flat_values)
 
     def _steps(self, inputs: Any, mask: Any) -> Steps:
-        steps = Steps(inputs, mask)
+        steps = Steps(
+            inputs, mask, keep_shapes=mode.current().inside_xla and self._can_keep_shapes()
+        )
         if steps.padded and mask is None and not self._looked_for_mask:
             self._looked_for_mask = True
             warn_if_mask_was_lost(self)
@@ -93,7 +107,9 @@ class RowLayer(StepLayer):
     _uses_up_mask = True
 
     def _restore(self, outputs: Any, steps: Steps) -> Any:
-        return outputs
+        if not steps.spare:
+            return outputs
+        return tf.ensure_shape(outputs[:-1], [steps.inputs.shape[0], *outputs.shape[1:]])
 
     def _ragged(self, *inputs: keras.KerasTensor) -> bool:
         return is_nested(inputs[0])

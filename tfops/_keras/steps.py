@@ -7,9 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfops._core import checks
-from tfops._core.packing import Packing, as_padded, as_rows
+from tfops._core import checks, mode
+from tfops._core.indexing import on_host
+from tfops._core.packing import Packing, SparePacking, as_padded, as_rows
 from tfops._core.rows import checked_splits, innermost_splits
+from tfops._core.spare_row import with_spare_row
 
 _UNMASKED: contextvars.ContextVar[list[tf.TensorShape]] = contextvars.ContextVar("tfops_unmasked")
 
@@ -29,9 +31,14 @@ class Steps:
 
     A padded batch has its steps on axis 1, and without a `mask` they are all real. With
     `keep_masked`, `rows` holds the masked steps too.
+
+    `keep_shapes` says that the caller can work on rows that end with a spare one. It gets those
+    for a padded batch inside a function that XLA compiles, and `spare` is then true.
     """
 
-    def __init__(self, inputs: Any, mask: Any, keep_masked: bool = False) -> None:
+    def __init__(
+        self, inputs: Any, mask: Any, keep_masked: bool = False, keep_shapes: bool = False
+    ) -> None:
         self.padded = not isinstance(inputs, tf.RaggedTensor)
         if self.padded and inputs.shape.rank < 2:
             raise ValueError(
@@ -40,14 +47,23 @@ class Steps:
         if self.padded and mask is None and inputs.shape[1] is None:
             _UNMASKED.get([]).append(inputs.shape)
         self.inputs, self.mask = inputs, mask
-        self._packing = (
-            None if mask is None or keep_masked else Packing(_checked_mask(inputs, mask))
-        )
+        self.spare = keep_shapes and self.padded and mode.current().inside_xla
+        self._packing = None
+        if mask is not None and not keep_masked:
+            self._packing = (SparePacking if self.spare else Packing)(_checked_mask(inputs, mask))
         self.rows = self.select(inputs)
+
+    @property
+    def row_count(self) -> tf.Tensor:
+        """The number of outermost rows, without a spare one."""
+        return tf.size(self.rows.row_splits) - (2 if self.spare else 1)
 
     def select(self, x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
         """The real steps of `x`, which is laid out like the inputs."""
-        return as_rows(x) if self._packing is None else self._packing.pack_rows(as_rows(x))
+        rows = as_rows(x)
+        if self._packing is not None:
+            return self._packing.pack_rows(rows)
+        return with_spare_row(rows.values, rows.row_splits) if self.spare else rows
 
     def restore(self, values: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
         """Put one value for each real step in its place. Masked steps get zeros."""
@@ -66,10 +82,8 @@ def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:
             "undo a `ToPadded` with `ToRagged`, or use `OnPadded` in its place. "
             f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
         )
-    mask = tf.cast(checks.same_steps("mask", mask, inputs, "the input"), tf.bool)
+    mask = on_host(tf.cast)(checks.same_steps("mask", mask, inputs, "the input"), tf.bool)
     if not ragged:
         return mask
-    with tf.control_dependencies(
-        [checked_splits("inputs", inputs.flat_values, innermost_splits(inputs))]
-    ):
-        return tf.identity(mask.flat_values)
+    total = tf.shape(inputs.flat_values)[0]
+    return checks.after(checked_splits("inputs", total, innermost_splits(inputs)), mask.flat_values)

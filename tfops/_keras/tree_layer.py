@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.indexing import on_host
 from tfops._core.packing import as_rows
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.quirks.masks import comes_later, masks_of
@@ -48,6 +49,9 @@ class TreeLayer(StepLayer):
             parents = as_rows(parents)
         return steps, {"parents": parents, "edge_set": edge_set}
 
+    def _can_keep_shapes(self) -> bool:
+        return False
+
     def _node_mask(self, inputs: Sequence[Any], mask: Any) -> Any:
         nodes, links = inputs
         if len(links.shape) == 2 or isinstance(nodes, tf.RaggedTensor):
@@ -55,7 +59,7 @@ class TreeLayer(StepLayer):
         if comes_later(nodes):
             return None
         if mask is not None:
-            mask = tf.cast(checks.same_steps("mask", mask, nodes, "the nodes"), tf.bool)
+            mask = on_host(tf.cast)(checks.same_steps("mask", mask, nodes, "the nodes"), tf.bool)
         return node_mask(nodes, check_edge_set(links), mask)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:

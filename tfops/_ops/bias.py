@@ -1,10 +1,23 @@
 """Adding a bias to every step, with a gradient that is summed in full precision."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from tfops._core.op import Op
+from tfops._core.spare_row import on_steps
 from tfops._core.sums import total
 from tfops._core.tracing import one_call
+
+
+def activated(
+    rows: tf.RaggedTensor,
+    bias: tf.Tensor | None,
+    activation: Callable[[tf.Tensor], tf.Tensor] | None,
+) -> tf.RaggedTensor:
+    if bias is not None:
+        rows = rows.with_flat_values(add_bias(rows.flat_values, bias))
+    return rows if activation is None else on_steps(activation, rows)
 
 
 @one_call(1, 0)

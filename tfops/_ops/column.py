@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core.indexing import ceil_div, on_host, sizes
+from tfops._core.kernel import few_sizes, on_gpu
 from tfops._core.rows import lengths_of, runs, splits_of
+from tfops._core.spare_row import has_spare_row
 from tfops._core.tracing import shared
 from tfops._ops.window import Window, reads_of_steps
 
@@ -31,6 +33,8 @@ class Layout(NamedTuple):
 
 def suits(window: Window) -> bool:
     """Whether the windows leave no holes, and each starts at or before its own step."""
+    if has_spare_row():  # then XLA fuses the gathers with the rest of the model
+        return False
     plain = window.dilation == 1 or (window.stride == 1 and window.dilation <= MAX_DILATION)
     return plain and window.stride <= window.size and -window.span < window.start <= 0
 
@@ -47,7 +51,7 @@ def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
     slots = splits_of(ceil_div(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
     # `most` bounds the cells from shapes alone, so XLA compiles a caller's function only once.
     most = total + tf.minimum(tf.size(lengths), total) * _longest_gap(window, least)
-    pieces, piece = _cut(ceil_div(most, stride), window)
+    pieces, piece = _cut(few_sizes(ceil_div(most, stride)), window)
     advance, repeated = piece * stride, window.span - stride
 
     starts = slots[:-1] * stride + before
@@ -105,9 +109,10 @@ def laid_out(x: tf.Tensor, indices: tf.Tensor, window: Window, filler: float = 0
     Then it is `dilation` pixels wide, so that the steps of a window lie one above the other.
     """
     extended = tf.concat([x, tf.constant(filler, x.dtype, [1, x.shape[1]])], 0)
-    return tf.gather(extended, tf.reshape(indices, image_shape(indices, window)))
+    return tf.gather(extended, on_host(tf.reshape)(indices, image_shape(indices, window)))
 
 
+@on_host
 def image_shape(indices: tf.Tensor, window: Window) -> list[Any]:
     pieces, size = sizes(indices)
     wide = window.dilation
@@ -123,10 +128,19 @@ def to_steps(d_cells: tf.Tensor, layout: Layout, window: Window) -> tf.Tensor:
     repeated, features = window.span - window.stride, d_cells.shape[-1]
     if not repeated:
         return picked(d_cells, layout.cell_of_step)
+    if on_gpu():  # where determinism would move the scatter below to the host
+        return tf.math.unsorted_segment_sum(tf.reshape(d_cells, [-1, features]), *_owners(layout))
     steps, real = _repeats(layout, repeated)
     repeats = tf.reshape(d_cells, [*sizes(layout.step_of_cell), features])[:-1, -repeated:]
     repeats = tf.where(real, repeats, tf.zeros([], repeats.dtype))
     return tf.tensor_scatter_nd_add(picked(d_cells, layout.cell_of_step), steps, repeats)
+
+
+@on_host
+def _owners(layout: Layout) -> tuple[tf.Tensor, tf.Tensor]:
+    """The step of each cell, or -1 in a gap, and the number of steps."""
+    steps, total = tf.reshape(layout.step_of_cell, [-1]), tf.size(layout.cell_of_step)
+    return tf.where(steps < total, steps, -1), total
 
 
 @on_host

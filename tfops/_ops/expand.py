@@ -17,8 +17,11 @@ def expand(per_row: tf.Tensor, steps: tf.RaggedTensor) -> tf.RaggedTensor:
 
 @one_call(1, 1, 1)
 def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    splits = _one_for_each_row(tf.shape(x)[0], checked_splits("y", steps, splits))
-    row = row_of(splits, tf.shape(steps)[0])
+    total = tf.shape(steps)[0]
+    splits = checked_splits("y", total, splits)
+    message = "`x` must have one entry for each row of the steps. Received: {} for {} rows"
+    splits = checks.same_sizes(splits, tf.shape(x)[0], tf.size(splits) - 1, message)
+    row = row_of(splits, total)
     if not x.dtype.is_floating:
         return on_host(tf.gather)(x, row)
     return Op(lambda x, row, _: tf.gather(x, row), _backward)(x, layout=(row, splits))
@@ -26,13 +29,6 @@ def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 
 def _backward(g: tf.Tensor, x: tf.Tensor, row: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     return tf.cast(row_sums(widened(g), splits), x.dtype)
-
-
-@on_host
-def _one_for_each_row(count: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    rows = tf.size(splits) - 1
-    message = "`x` must have one entry for each row of the steps. Received: {} for {} rows"
-    return checks.require(splits, tf.equal(count, rows), message, count, rows)
 
 
 @over_rows

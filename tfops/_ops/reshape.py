@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.indexing import on_host
 from tfops._core.op import Op
 
 _RESHAPE = Op(tf.reshape, lambda g, x, target: tf.reshape(g, tf.shape(x)))
@@ -59,8 +60,12 @@ def _target(x: tf.Tensor, shape: list[int], sizes: list[int | None]) -> Any:
     """`sizes`, with the unknown ones worked out and checked when the graph runs."""
     if None not in sizes and x.shape.is_fully_defined():
         return sizes
-    old = tf.shape(x, tf.int64)
-    moved = [old[i] for i in range(x.shape.rank) if i >= len(shape) or shape[i] != 0]
+    return _checked_target(tf.shape(x, tf.int64), shape)
+
+
+@on_host
+def _checked_target(old: tf.Tensor, shape: list[int]) -> tf.Tensor:
+    moved = [old[i] for i in range(old.shape[0]) if i >= len(shape) or shape[i] != 0]
     count = math.prod(moved, start=tf.constant(1, tf.int64))
     given = math.prod(size for size in shape if size > 0)
     # From a constant target, the graph optimizer would infer the input and drop the check.

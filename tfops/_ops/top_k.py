@@ -2,10 +2,11 @@
 
 import math
 
+import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import ceil_div, on_host, sizes, unless_finite
-from tfops._core.kernel import on_cpu
+from tfops._core.indexing import ceil_div, on_host, unless_finite
+from tfops._core.kernel import on_cpu, on_gpu
 from tfops._core.op import Op
 from tfops._core.precision import widened
 from tfops._core.rows import (
@@ -18,6 +19,7 @@ from tfops._core.rows import (
     spread,
     with_features,
 )
+from tfops._core.spare_row import has_spare_row, padded_length
 
 MAX_K = 2**16
 LEAST_TILE = 3  # steps. Smaller tiles save less than they cost.
@@ -43,10 +45,16 @@ def _cells(x: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
 
 def _cells_of(slots: tf.Tensor, splits: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """For `[rows, features, n]` slots. A short row's choices run on into the slots after it."""
-    total, features = sizes(x)
-    slots = tf.maximum(slots, tf.cast(slots >= splits[1:, None, None], tf.int32) * total)
-    each = tf.range(features, dtype=tf.int64)[:, None]
+    total, features = tf.cast(tf.shape(x)[0], slots.dtype), x.shape[1]
+    ends = tf.cast(splits[1:, None, None], slots.dtype)
+    slots = tf.maximum(slots, tf.cast(slots >= ends, slots.dtype) * total)
+    each = np.arange(features, dtype="int64")[:, None]
     return tf.cast(tf.minimum(slots, total), tf.int64) * features + each
+
+
+def _as_index(x: tf.Tensor) -> tf.Tensor:
+    """A GPU would copy int32 indices that it has found to the host, to do arithmetic on them."""
+    return tf.cast(x, tf.int64) if on_gpu() else x
 
 
 def _by_tiles(keys: tf.Tensor, splits: tf.Tensor, k: int, longest: tf.Tensor) -> tf.Tensor:
@@ -91,10 +99,15 @@ def _tiles(
 
 def _largest(keys: tf.Tensor, splits: tf.Tensor, k: int, longest: tf.Tensor) -> tf.Tensor:
     """`[rows, features, k]`: the slots of each row's largest keys, in their order."""
-    width, lopsided = _width(splits, tf.shape(keys)[0], k, longest)
-    slots = tf.cond(
-        lopsided, lambda: _by_sorting(keys, splits, k), lambda: _by_padding(keys, splits, k, width)
-    )
+    total = tf.shape(keys)[0]
+    if has_spare_row():
+        slots = _by_padding(keys, splits, k, tf.maximum(padded_length(splits, total), k))
+    elif on_gpu():  # where the work of sorting doesn't depend on the lengths
+        slots = _by_sorting(keys, splits, k)
+    else:
+        width, lopsided = _width(splits, total, k, longest)
+        ways = (lambda: _by_sorting(keys, splits, k), lambda: _by_padding(keys, splits, k, width))
+        slots = tf.cond(lopsided, *ways)
     return _ascending(tf.reshape(slots, [-1, keys.shape[1], k]))
 
 
@@ -131,10 +144,11 @@ def _by_padding(keys: tf.Tensor, splits: tf.Tensor, k: int, width: tf.Tensor) ->
 def _by_sorting(keys: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
     """Sort each feature by value, then by row. A row's own slots then hold its steps by rank."""
     total = tf.shape(keys)[0]
-    by_value = tf.math.top_k(tf.transpose(keys), total).indices
-    by_row = tf.math.top_k(-tf.gather(row_of(splits, total), by_value), total).indices
-    ranked = tf.transpose(tf.gather(by_value, by_row, batch_dims=1))
-    ranked = tf.concat([ranked, tf.fill([1, keys.shape[1]], total)], 0)
+    by_value = _as_index(tf.math.top_k(tf.transpose(keys), total).indices)
+    rows = tf.gather(_as_index(row_of(splits, total)), by_value)
+    ranked = tf.gather(by_value, tf.math.top_k(-rows, total).indices, batch_dims=1)
+    after = tf.fill([1, keys.shape[1]], _as_index(total))
+    ranked = tf.concat([tf.transpose(ranked), after], 0)
     return tf.transpose(tf.gather(ranked, _first_slots(splits, k, total)), [0, 2, 1])
 
 
@@ -151,6 +165,10 @@ def _pick(x: tf.Tensor, cells: tf.Tensor, *, pad_value: float) -> tf.Tensor:
 
 
 def _put_back(g: tf.Tensor, x: tf.Tensor, cells: tf.Tensor, *, pad_value: float) -> tf.Tensor:
-    size = (tf.shape(x, tf.int64)[:1] + 1) * x.shape[1]
-    placed = tf.scatter_nd(tf.reshape(cells, [-1, 1]), tf.reshape(g, [-1]), size)
+    steps, cells, g = tf.shape(x)[0], tf.reshape(cells, [-1]), tf.reshape(g, [-1])
+    size = on_host(lambda: tf.cast(steps + 1, tf.int64) * x.shape[1])()
+    if on_gpu():  # where determinism would move a scatter to the host
+        placed = tf.math.unsorted_segment_sum(g, cells, size)
+    else:
+        placed = tf.scatter_nd(cells[:, None], g, size[None])
     return tf.reshape(placed, [-1, x.shape[1]])[:-1]

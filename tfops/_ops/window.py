@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.rows import lengths_of, over_rows, slots_of, splits_of, spread, with_innermost
+from tfops._core.spare_row import has_spare_row, padded_length
 
 PADDINGS = ("same", "valid", "causal")
 MAX_SIZE = 4096
@@ -106,7 +107,8 @@ def over_windows(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTenso
 
     @over_rows
     def slide(x: tf.Tensor, splits: tf.Tensor, *weights: Any, **options: Any) -> Any:
-        return body(x, splits, *weights, **options), _output_splits(splits, options["window"])
+        outputs = body(x, splits, *weights, **options)
+        return outputs, _output_splits(splits, tf.shape(x)[0], options["window"])
 
     def run(x: tf.RaggedTensor, *weights: tf.Tensor, **options: Any) -> tf.RaggedTensor:
         values, splits = slide(x, *weights, **options)
@@ -118,8 +120,25 @@ def over_windows(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTenso
 
 
 @on_host
-def _output_splits(splits: tf.Tensor, window: Window) -> tf.Tensor:
-    return splits if window.keeps_lengths else splits_of(window.output_length(lengths_of(splits)))
+def _output_splits(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
+    if window.keeps_lengths:
+        return splits
+    lengths, slots = _outputs(splits, total, window)
+    splits = splits_of(lengths)
+    return tf.concat([splits[:-1], [slots]], 0) if has_spare_row() else splits
+
+
+def _outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each row's number of outputs, and the slots of the result.
+
+    With a spare row, there are as many slots as the padded batch has windows. That row has no
+    windows of its own, and takes the slots that are left over, which read no step.
+    """
+    lengths = window.output_length(lengths_of(splits))
+    if not has_spare_row():
+        return lengths, tf.reduce_sum(lengths)
+    slots = (tf.size(lengths) - 1) * window.output_length(padded_length(splits, total))
+    return tf.pad(lengths[:-1], [[0, 1]]), slots
 
 
 def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:
@@ -127,9 +146,8 @@ def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Rea
     if window.keeps_lengths:
         slots = slots_of(splits, total)
         return Reads(slots.step + window.start, slots.begin, slots.length)
-    lengths = lengths_of(splits)
-    out_lengths = window.output_length(lengths)
-    outputs = slots_of(splits_of(out_lengths), tf.reduce_sum(out_lengths))
+    lengths, (out_lengths, slots) = lengths_of(splits), _outputs(splits, total, window)
+    outputs = slots_of(splits_of(out_lengths), slots)
     anchor = outputs.step * window.stride + spread(window.starts(lengths), outputs.row)
     return Reads(anchor, tf.gather(splits, outputs.row), spread(lengths, outputs.row))
 
@@ -139,8 +157,7 @@ def reads_of_steps(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads
     slots = slots_of(splits, total)
     if window.keeps_lengths:
         return Reads(slots.step - window.start, slots.begin, slots.length)
-    lengths = lengths_of(splits)
-    out_lengths = window.output_length(lengths)
+    lengths, (out_lengths, _) = lengths_of(splits), _outputs(splits, total, window)
     return Reads(
         slots.step - spread(window.starts(lengths), slots.row),
         tf.gather(splits_of(out_lengths), slots.row),

@@ -6,8 +6,9 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.packing import Packing, as_rows, pad_rows, padding_mask
-from tfops._core.rows import outer_rows, with_innermost
+from tfops._core.indexing import first_rows, on_host
+from tfops._core.packing import Packing, SparePacking, as_rows, pad_rows, padding_mask
+from tfops._core.rows import lengths_of, outer_rows, with_innermost
 from tfops._keras.advice import check_for_on_padded, warn_if_padding_is_read
 from tfops._keras.arguments import Arguments
 from tfops._keras.base import register
@@ -79,10 +80,10 @@ class OnPadded(Proxy, StepLayer):
         have_steps = self._probe(given)
         with mode.for_layer(given.training):
             steps = self._steps(given.first, given.mask(given.first))
-            padded = {id(given.first): _padded(steps.rows)}
+            padded = {id(given.first): _padded(steps)}
             for x in given.tensors:
                 if id(x) not in padded:
-                    padded[id(x)] = _beside(steps.rows, x, given.mask(x))
+                    padded[id(x)] = _beside(steps, x, given.mask(x))
         outputs = given.call(lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1])
         real = padded[id(given.first)][1]
         if not self._looked_for_readers:
@@ -91,14 +92,23 @@ class OnPadded(Proxy, StepLayer):
 
         def restored(y: tf.Tensor, has_steps: bool) -> Any:
             if not has_steps:
-                return with_innermost(steps.rows, tf.identity(y), None)
+                y = tf.identity(y)
+                return y if steps.spare else with_innermost(steps.rows, y, None)
             y = checks.same_steps("outputs", y, real, "the first argument, or a known length")
-            packing = Packing(tf.reverse(real, [1]) if self._reverses else real)
-            return steps.restore(packing.pack(as_rows(y).values))
+            places = on_host(tf.reverse)(real, [1]) if self._reverses else real
+            values = (SparePacking if steps.spare else Packing)(places).pack(as_rows(y).values)
+            if steps.spare:  # a batch with no steps was given one
+                values = first_rows(values, tf.shape(steps.rows.values)[0])
+            return steps.restore(values)
 
         with mode.for_layer(given.training):
             flat = list(map(restored, keras.tree.flatten(outputs), have_steps))
         return keras.tree.pack_sequence_as(outputs, flat)
+
+    def _can_keep_shapes(self) -> bool:
+        """Keras's activity loss covers the padding, of which there would be more."""
+        inside = any(x.activity_regularizer is not None for _, x in walk(self.layer))
+        return not inside and super()._can_keep_shapes()
 
     def _probe(self, given: Arguments) -> tuple[bool, ...]:
         if (key := given.describe()) not in self._probes:
@@ -159,29 +169,37 @@ def _innermost(shapes: Any) -> Any:
     )
 
 
-def _padded(rows: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
-    real = padding_mask(rows, least=1)
-    return with_mask(pad_rows(rows.flat_values, real), real), real
+def _padded(steps: Steps) -> tuple[tf.Tensor, tf.Tensor]:
+    """The real steps, padded at the end to the longest row or under XLA as before, and a mask."""
+    rows = steps.rows
+    if steps.spare:
+        width = tf.maximum(tf.shape(steps.inputs)[1], 1)
+        real = tf.range(width) < lengths_of(rows.row_splits)[:-1, None]
+    else:
+        real = padding_mask(rows, least=1)
+    return with_mask(pad_rows(rows.flat_values, real, spare=steps.spare), real), real
 
 
-def _beside(first: tf.RaggedTensor, x: Any, mask: Any) -> tuple[Any, Any]:
+def _beside(first: Steps, x: Any, mask: Any) -> tuple[Any, Any]:
     """What the layer gets for a later argument, and its mask."""
-    if not is_ragged(x) and mask is None and first.ragged_rank == 1:
+    levels = first.rows.ragged_rank
+    if not is_ragged(x) and mask is None and levels == 1:
         return x, None
-    has_steps = getattr(x, "ragged_rank", 1) >= first.ragged_rank
-    x = Steps(x, mask).rows if has_steps else x
     name, like = "arguments", "the first argument's outer levels"
-    if first.ragged_rank == 1:
-        if x.ragged_rank > 1:
-            raise ValueError(f"`{name}` must be nested as the first is. Received: shape {x.shape}")
-        rows = [tf.cast(y.nrows(), tf.int32) for y in (x, first)]
+    if getattr(x, "ragged_rank", 1) < levels:  # it has no steps
+        return checks.same_steps(name, x, outer_rows(first.rows), like).flat_values, None
+    steps = Steps(x, mask, keep_shapes=first.spare)
+    rows = steps.rows
+    if levels > 1:
+        ends = checks.same_steps(name, outer_rows(rows), outer_rows(first.rows), like).flat_values
+        values = checks.after(ends, rows.flat_values)
+    elif rows.ragged_rank > 1:
+        raise ValueError(f"`{name}` must be nested as the first is. Received: shape {rows.shape}")
+    else:
         message = f"`{name}` must have as many rows as the first. Received: {{}} for {{}}"
-        return _padded(x.with_values(checks.require(x.values, tf.equal(*rows), message, *rows)))
-    if not has_steps:
-        return checks.same_steps(name, x, outer_rows(first), like).flat_values, None
-    ends = checks.same_steps(name, outer_rows(x), outer_rows(first), like).flat_values
-    with tf.control_dependencies([ends]):
-        return _padded(x.with_flat_values(tf.identity(x.flat_values)))
+        values = checks.same_sizes(rows.values, steps.row_count, first.row_count, message)
+    steps.rows = rows.with_flat_values(values)
+    return _padded(steps)
 
 
 def _reverses(layer: keras.Layer) -> bool:

@@ -1,5 +1,6 @@
 """Running an ordinary layer on every step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import first_rows
+from tfops._core.indexing import beside, first_rows, on_host, sizes
+from tfops._core.spare_row import real_slots, with_stand_ins
 from tfops._keras.advice import check_for_per_step
 from tfops._keras.base import register
 from tfops._keras.lost_masks import makes_mask
@@ -18,6 +20,7 @@ from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.step_layer import StepLayer
+from tfops._keras.stepwise import call_with_step_mask, takes_step_mask, treats_steps_alone
 from tfops._keras.wrapper import Wrapper, check_layer
 
 _NO_STATISTICS = (
@@ -86,7 +89,9 @@ class PerStep(Wrapper, StepLayer):
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         first, *others = keras.tree.flatten(inputs)
-        steps = self._steps(first, _shared_mask(inputs, mask, check=True))
+        mask, *other_masks = _masks(inputs, mask) or [None]
+        mask, same = _compared(mask, other_masks)
+        steps = self._steps(first, mask)
         others = [steps.select(checks.same_steps("inputs", x, first, "the first")) for x in others]
         flat = [x.flat_values for x in (steps.rows, *others)]
         # Keras passes `training` down by itself, but not in version 3.9's `stateless_call`.
@@ -95,8 +100,24 @@ class PerStep(Wrapper, StepLayer):
         def run(flat: list[tf.Tensor]) -> tf.Tensor:
             return self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
 
-        values = self._guarded(run, flat) if self._may_count_steps(flat) else run(flat)
+        if not steps.spare:
+            return steps.restore(
+                self._guarded(run, flat) if self._may_count_steps(flat) else run(flat)
+            )
+        real = real_slots(steps.rows)
+        flat = [with_stand_ins(x, real) for x in flat]
+        if treats_steps_alone(self.layer):
+            values = run(flat)
+        else:
+            with OnlyIf(tf.reduce_any(real)):
+                x = keras.tree.pack_sequence_as(inputs, flat)
+                values = self._one(call_with_step_mask(self.layer, x, real, training))
+        if same is not None and values.dtype.is_floating:  # XLA can't raise
+            values += tf.cast(tf.where(same, 0.0, math.nan), values.dtype)
         return steps.restore(values)
+
+    def _can_keep_shapes(self) -> bool:
+        return takes_step_mask(self.layer) and super()._can_keep_shapes()
 
     def _may_count_steps(self, flat: list[tf.Tensor]) -> bool:
         """A lookup has no statistics, nor have some of Keras's own layers."""
@@ -109,11 +130,9 @@ class PerStep(Wrapper, StepLayer):
         count = tf.shape(flat[0])[0]
 
         def at_least_one(x: tf.Tensor) -> tf.Tensor:
-            filler = {"constant_values": 1} if x.dtype.is_floating else {}
-            paddings = [[0, tf.maximum(1 - count, 0)]] + [[0, 0]] * (x.shape.rank - 1)
-            padded = tf.pad(x, paddings, **filler)
-            padded.set_shape([None, *x.shape[1:]])
-            return padded
+            make = tf.ones if x.dtype.is_floating else tf.zeros
+            shape = [tf.maximum(1 - count, 0), *sizes(x)[1:]]
+            return beside(x, lambda: tf.concat([x, make(shape, x.dtype)], 0))()
 
         with OnlyIf(count > 0) as scope:
             y = run(list(map(at_least_one, flat)))
@@ -122,7 +141,7 @@ class PerStep(Wrapper, StepLayer):
         return first_rows(y, count)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return _shared_mask(inputs, mask, check=False)
+        return next(iter(_masks(inputs, mask)), None)
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         outers: list[Shape] = []
@@ -151,17 +170,24 @@ def _step_shape(shape: Shape) -> Shape:
     return (None, *split_shape(shape)[1])
 
 
-def _shared_mask(inputs: Any, masks: Any, check: bool) -> Any:
-    """The first mask that any of the inputs has. With `check`, the others must equal it."""
-    if not keras.tree.is_nested(inputs):
-        return masks
-    first, *others = [x for x in masks_of(inputs, masks) if x is not None] or [None]
-    for other in others if check else ():
+def _masks(inputs: Any, masks: Any) -> list[Any]:
+    """The masks of those inputs that have one."""
+    masks = masks_of(inputs, masks) if keras.tree.is_nested(inputs) else [masks]
+    return [x for x in masks if x is not None]
+
+
+@on_host
+def _compared(first: Any, others: list[Any]) -> tuple[Any, tf.Tensor | None]:
+    """The mask `first` once it is known to equal the `others`, and if there are any, whether so."""
+    counts = []
+    for other in others:
         if other is not first:
             other = checks.same_steps("mask", other, first, "the first input's")
             a, b = (tf.cast(getattr(x, "flat_values", x), tf.bool) for x in (first, other))
-            unlike = tf.reduce_sum(tf.cast(tf.not_equal(a, b), tf.int32))
-            message = "The inputs must have the same mask. Received: masks that differ at {} steps"
-            a = checks.require(a, tf.equal(unlike, 0), message, unlike)
-            first = first.with_flat_values(a) if is_ragged(first) else a
-    return first
+            counts.append(tf.reduce_sum(tf.cast(tf.not_equal(a, b), tf.int32)))
+    if not counts:
+        return first, None
+    unlike = tf.reduce_max(counts)
+    message = "The inputs must have the same mask. Received: masks that differ at {} steps"
+    a = checks.require(a, tf.equal(unlike, 0), message, unlike)
+    return first.with_flat_values(a) if is_ragged(first) else a, tf.equal(unlike, 0)

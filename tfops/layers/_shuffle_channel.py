@@ -27,6 +27,7 @@ class ShuffleChannel(BaseLayer):
     """
 
     _arguments = ("groups", "data_format")
+    _treats_samples_alone = True
 
     def __init__(self, groups: int, *, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

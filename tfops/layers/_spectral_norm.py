@@ -79,6 +79,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         *("epsilon", "seed", "tolerance", "per_group"),
     )
     _has_steps = (False,)  # with no mask, its activity loss sees the outputs as they are
+    _treats_samples_alone = True  # if its layer does
 
     def __init__(
         self,

@@ -53,6 +53,9 @@ class ToPadded(RowLayer):
         padded = pad_rows(rows.flat_values, real, self._fill(rows.dtype))
         return with_mask(with_innermost(rows, padded, None), with_innermost(rows, real, None))
 
+    def _can_keep_shapes(self) -> bool:
+        return False  # the longest row sets the length, or must be checked against it
+
     def _fill(self, dtype: tf.DType) -> Any:
         value = self.pad_value
         if dtype == tf.string or isinstance(value, str):
@@ -94,6 +97,9 @@ class PaddingMask(RowLayer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*split_shape(input_shape)[0][:-1], self.length)
+
+    def _can_keep_shapes(self) -> bool:
+        return False
 
     def _output_dtype(self, first: keras.KerasTensor) -> str:
         return "bool"

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks, mode
+from tfops._core.indexing import on_host
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.step_layer import StepLayer
@@ -39,11 +40,15 @@ class ToRagged(StepLayer):
             if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:  # padded inside
                 mask = checks.same_steps("mask", mask, inputs, "the input")
                 inner = Steps(inputs.flat_values, mask.flat_values).rows
-                rows = inputs.with_flat_values(inner.with_row_splits_dtype(inputs.row_splits.dtype))
+                inner = on_host(inner.with_row_splits_dtype)(inputs.row_splits.dtype)
+                rows = inputs.with_flat_values(inner)
             else:
                 rows = Steps(inputs, mask).rows
         # TensorFlow's own ragged tensors have int64 splits, and don't combine with others.
-        return rows if ragged else rows.with_row_splits_dtype(tf.int64)
+        return rows if ragged else on_host(rows.with_row_splits_dtype)(tf.int64)
+
+    def _can_keep_shapes(self) -> bool:
+        return False
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> None:
         return None

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.tracing import no_autograph
-from tfops._ops.bias import add_bias
+from tfops._ops.bias import activated
 from tfops._ops.conv import convolve
 from tfops.raw._sequence_conv import check_convolution
 from tfops.raw._sequence_pool import sequence_pool
@@ -62,6 +62,4 @@ def sequence_conv_pool(
                 f"Received: shape {bias.shape}"
             )
     outputs = convolve(x, *weights, window=window, mostly_zero_gradient=pool_type == "max")
-    values = outputs.flat_values if bias is None else add_bias(outputs.flat_values, bias)
-    outputs = outputs.with_flat_values(values if activation is None else activation(values))
-    return sequence_pool(outputs, pool_type, pad_value=pad_value)
+    return sequence_pool(activated(outputs, bias, activation), pool_type, pad_value=pad_value)

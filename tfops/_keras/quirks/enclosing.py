@@ -17,7 +17,14 @@ class Enclosing(keras.Layer):
     def _enclose(self, layer: keras.Layer) -> None:
         self.layer = layer
         self._layers.clear()
-        self.supports_jit = all(x.supports_jit for _, x in walk(layer))
+
+    @property
+    def supports_jit(self) -> bool:
+        return self._own_supports_jit and all(x.supports_jit for _, x in walk(self.layer))
+
+    @supports_jit.setter
+    def supports_jit(self, value: bool) -> None:
+        self._own_supports_jit = value
 
     @property
     def variables(self) -> list[keras.Variable]:

@@ -5,6 +5,8 @@ Groups are multiplied apart. One filter that is zero outside its groups would be
 times another group's NaN is NaN.
 """
 
+from typing import Any
+
 import tensorflow as tf
 
 from tfops._core.kernel import Gather, kernel
@@ -16,21 +18,19 @@ BLOCK = 512  # items at a time, so that the groups are taken apart in the cache
 
 def of_windows(windows: Gather, filter: tf.Tensor, groups: int) -> tf.Tensor:
     """`[items, filters]`: each window times the filter."""
-    return _conv.map([windows], filter, groups=groups, block=_block(groups))[0]
+    return _conv.map([windows], filter, **_options(filter, groups))[0]
 
 
 def to_windows(y: tf.Tensor, filter: tf.Tensor, groups: int) -> tf.Tensor:
     """The transpose of `of_windows`."""
-    [windows] = _conv_transpose.map([y], filter, groups=groups, block=_block(groups))
+    [windows] = _conv_transpose.map([y], filter, **_options(filter, groups))
     return tf.reshape(windows, [-1, filter.shape[0], filter.shape[1] * groups])
 
 
 def to_filter(windows: Gather, y: tf.Tensor | Gather, filter: tf.Tensor, groups: int) -> tf.Tensor:
     """The gradient of `filter`, if `y` is that of `of_windows`."""
-    block = _block(groups)
-    return _conv_outer.map([windows, y], filter, joined=0, summed=True, groups=groups, block=block)[
-        0
-    ]
+    options = _options(filter, groups)
+    return _conv_outer.map([windows, y], filter, joined=0, summed=True, **options)[0]
 
 
 def transposed(filter: tf.Tensor, groups: int) -> tf.Tensor:
@@ -40,8 +40,10 @@ def transposed(filter: tf.Tensor, groups: int) -> tf.Tensor:
     return tf.reshape(by_group, [size, -1, groups * width])
 
 
-def _block(groups: int) -> int | None:
-    return BLOCK if groups > 1 else None
+def _options(filter: tf.Tensor, groups: int) -> dict[str, Any]:
+    """XLA leaves a matrix product to the GPU's library, so only depthwise sums gain from it."""
+    block = BLOCK if groups > 1 else None
+    return {"groups": groups, "block": block, "pays_on_gpu": _is_depthwise(filter, groups)}
 
 
 @kernel()

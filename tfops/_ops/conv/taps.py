@@ -16,6 +16,7 @@ def steps_read(splits: tf.Tensor, total: tf.Tensor, window: Window, padded: bool
         return tf.transpose(reads.indices(steps, total))
     inside = window.up + window.down + reads.begin + steps
     outside = window.up + tf.where(steps < 0, steps, steps - reads.length)
+    outside = tf.minimum(outside, window.up + window.down - 1)  # for the slots of a spare row
     return tf.transpose(tf.where((steps >= 0) & (steps < reads.length), inside, outside))
 
 

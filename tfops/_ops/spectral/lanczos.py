@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfops._core.precision import TENSOR_FLOAT_32, may_round_products
 from tfops._ops.spectral import squaring
 from tfops._ops.spectral.vectors import Linear, dot, largest, loop, probe, unit
 
@@ -34,7 +35,7 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
         real = size > noise**2 * dot(image, image)
         return i + 1, tf.where(real, rest * tf.math.rsqrt(size), tf.zeros_like(q)), basis, images
 
-    def restart(u: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def restart(u: tf.Tensor, last: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
         empty = tf.zeros_like(u)[..., None, :] + tf.zeros([STEPS, 1], u.dtype)
         *_, basis, images = loop(lambda *_: True, extend, (tf.constant(0), u, empty, empty), STEPS)
         within = tf.matmul(basis, images, transpose_b=True)
@@ -43,6 +44,11 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
         u, image = (tf.linalg.matvec(x, best, transpose_a=True) for x in (basis, images))
         # Some singular value is within half the residual. The margin is for a larger one nearby.
         residual = image / dot(u, image) - u
-        return u, tf.reduce_any(dot(residual, residual) > max(tolerance / 4, noise) ** 2)
+        size = tf.sqrt(dot(residual, residual))
+        far = size > max(tolerance / 4, noise)
+        if may_round_products(u.dtype):  # then the residual stops falling, at their noise
+            far &= (size > TENSOR_FLOAT_32) | (size < last / 2)
+        return u, size, tf.reduce_any(far)
 
-    return loop(lambda u, far: far, restart, (u, tf.constant(True)), MOST_ROUNDS)[0]
+    start = (u, tf.ones_like(u[..., :1]), tf.constant(True))
+    return loop(lambda *state: state[-1], restart, start, MOST_ROUNDS)[0]

@@ -8,13 +8,14 @@ needs only two sums over its descendants: of `x`, and of `p * x`. They are kept 
 inner nodes alone.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import Source
+from tfops._core.kernel import Source, on_gpu
 from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
 from tfops._core.segments import Sums
@@ -137,7 +138,9 @@ def _added(xs: list[tf.Tensor], ys: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _repeat(step: Callable[..., Any], *state: Any, times: int) -> Any:
-    """A loop, so that tracing takes as long for any depth."""
+    """A loop, so that tracing takes as long for any depth. On a GPU each turn would be a wait."""
+    if on_gpu():
+        return functools.reduce(lambda last, _: step(*last), range(times), state)
 
     def any_length(x: tf.Tensor) -> tf.TensorShape:
         return tf.TensorShape([None, x.shape[1]]) if x.shape.rank else x.shape

@@ -38,12 +38,12 @@ def over_forest(body: Callable[..., Any]) -> Callable[..., Any]:
 
     @one_call(1, 1, 1, 1, 0, 0)
     def by_parents(x: Any, splits: Any, *rest: Any, validate: bool, **options: Any) -> Any:
-        forest = from_parents(x, splits, *rest[:2], validate=validate)
+        forest = from_parents(tf.shape(x)[0], splits, *rest[:2], validate=validate)
         return body(x, splits, forest, *rest[2:], **options)
 
     @one_call(1, 1, 2, 0, 0)
     def by_edges(x: Any, splits: Any, *rest: Any, validate: bool, **options: Any) -> Any:
-        forest = from_edges(x, splits, rest[0], validate=validate)
+        forest = from_edges(tf.shape(x)[0], splits, rest[0], validate=validate)
         return body(x, splits, forest, *rest[1:], **options)
 
     def run(nodes: tf.RaggedTensor, links: Any, *weights: tf.Tensor, **options: Any) -> Any:
@@ -57,7 +57,7 @@ def over_forest(body: Callable[..., Any]) -> Callable[..., Any]:
 
 @on_host
 def from_parents(
-    nodes: tf.Tensor,
+    total: tf.Tensor,
     splits: tf.Tensor,
     parents: tf.Tensor,
     own_splits: tf.Tensor,
@@ -65,10 +65,10 @@ def from_parents(
     validate: bool,
 ) -> Forest:
     splits, values = (
-        checked_splits("nodes", nodes, splits),
+        checked_splits("nodes", total, splits),
         _narrowed(checks.ids("parents", parents)),
     )
-    own_splits = checked_splits("parents", parents, own_splits)
+    own_splits = checked_splits("parents", tf.shape(parents)[0], own_splits)
     own_splits = same_rows(own_splits, "parents", tf.size(own_splits) - 1, tf.size(splits) - 1)
     lengths, given = lengths_of(splits), lengths_of(own_splits)
     unequal = tf.not_equal(lengths, given)
@@ -81,7 +81,7 @@ def from_parents(
             lengths,
             given,
         )
-    slots = slots_of(splits, tf.shape(nodes)[0] + 1)
+    slots = slots_of(splits, total + 1)
     # Read row by row, so that a row of the wrong length doesn't shift the parents of later ones.
     real = slots.step < spread(tf.minimum(lengths, given), slots.row)
     places = tf.where(real, tf.gather(own_splits, slots.row) + slots.step + 1, 0)
@@ -95,10 +95,14 @@ def from_parents(
     return report_parents(forest, faults, received) if validate else forest
 
 
-@on_host
 def node_mask(nodes: tf.Tensor, edge_set: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
     """The first `edges + 1` nodes of each padded tree, among those that `mask` leaves."""
     trees, width = checks.padded_size("nodes", nodes)
+    return _first_nodes(trees, width, edge_set, mask)
+
+
+@on_host
+def _first_nodes(trees: Any, width: Any, edge_set: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], trees)
     edges = _count(_is_edge(edge_set))[:, None]
     if mask is None:
@@ -122,10 +126,10 @@ def check_edge_set(value: object) -> tf.Tensor:
 
 @on_host
 def from_edges(
-    nodes: tf.Tensor, splits: tf.Tensor, edge_set: tf.Tensor, *, validate: bool
+    total: tf.Tensor, splits: tf.Tensor, edge_set: tf.Tensor, *, validate: bool
 ) -> Forest:
     """A row with no nodes may go with no edges."""
-    splits = checked_splits("nodes", nodes, splits)
+    splits = checked_splits("nodes", total, splits)
     lengths = lengths_of(splits)
     edge_set = same_rows(edge_set, "edge_set", tf.shape(edge_set)[0], tf.size(lengths))
     given, edge_set = edge_set, _narrowed(edge_set)
@@ -149,7 +153,7 @@ def from_edges(
             lengths,
             edges,
         )
-    slots = slots_of(splits, tf.shape(nodes)[0] + 1)
+    slots = slots_of(splits, total + 1)
     # List each tree's edges, in order, in the slots of its nodes. The others add zeros to slot 0.
     order = tf.cumsum(tf.cast(is_edge, tf.int32), 1, exclusive=True)
     kept = tf.cast(is_edge & (order < lengths[:, None]), tf.int32)

@@ -38,7 +38,7 @@ def pool(
     top_fraction: float,
     pad_value: str,
 ) -> tf.Tensor:
-    splits = checked_splits("nodes", x, splits)
+    splits = checked_splits("nodes", tf.shape(x)[0], splits)
     slots = slots_of(splits, tf.shape(x)[0])
     rows, row = tf.size(splits) - 1, slots.row
     if pool_type == "root":

@@ -67,7 +67,7 @@ def keep_numbering(parents: Any, mask: Any) -> Any:
     """
     rows = as_rows(mask)
     kept = tf.cast(rows.values, tf.bool)
-    splits = checked_splits("mask", kept, rows.row_splits)
+    splits = checked_splits("mask", tf.size(kept), rows.row_splits)
     slots = slots_of(splits, tf.size(kept))
     lost = ~kept
     if not isinstance(mask, tf.RaggedTensor):  # only with kept nodes on both sides

@@ -4,6 +4,8 @@ An output gathers its window, and a step gathers the gradients of the `ceil(size
 whose windows can hold it.
 """
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -13,12 +15,12 @@ from tfops._core.op import Op, Saving
 from tfops._core.rows import slots_of
 from tfops._ops.window import Window, reads_of_outputs, reads_of_steps
 
-BLOCK = 512  # outputs or steps at a time
+HOW: dict[str, Any] = {"block": 512, "pays_on_gpu": True}
 
 
 def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     taps = _taps(splits, tf.shape(x)[0], window, repeat_ends=True)
-    peaks, winners = _window_max.map([Gather(Source.of(x), taps, 1)], joined=2, block=BLOCK)
+    peaks, winners = _window_max.map([Gather(Source.of(x), taps, 1)], joined=2, **HOW)
     return Saving(peaks, [winners])
 
 
@@ -27,14 +29,14 @@ def _max_backward(
 ) -> tf.Tensor:
     readers, places = _readers(splits, tf.shape(x)[0], tf.shape(g)[0], window)
     items = [Gather(Source.of(y), readers, 1) for y in (g, winners)]
-    return _window_max_gradient.map([*items, tf.cast(places, g.dtype)], block=BLOCK)[0]
+    return _window_max_gradient.map([*items, tf.cast(places, g.dtype)], **HOW)[0]
 
 
 def _average(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     """As in Keras, a window that overruns its row counts only the steps inside."""
     taps = _taps(splits, tf.shape(x)[0], window, repeat_ends=False)
     counts = tf.cast(_counts(taps, tf.shape(x)[0]), x.dtype)
-    [sums] = _window_sum.map([Gather(Source.of(x), taps, 1)], block=BLOCK)
+    [sums] = _window_sum.map([Gather(Source.of(x), taps, 1)], **HOW)
     return Saving(sums / counts, [counts])
 
 
@@ -42,7 +44,7 @@ def _average_backward(
     g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, counts: tf.Tensor, *, window: Window
 ) -> tf.Tensor:
     readers, _ = _readers(splits, tf.shape(x)[0], tf.shape(g)[0], window)
-    return _window_sum.map([Gather(Source.of(g / counts), readers, 1)], block=BLOCK)[0]
+    return _window_sum.map([Gather(Source.of(g / counts), readers, 1)], **HOW)[0]
 
 
 MAX, AVERAGE = Op(_max, _max_backward), Op(_average, _average_backward)
@@ -96,7 +98,8 @@ def _taps(splits: tf.Tensor, total: tf.Tensor, window: Window, repeat_ends: bool
 
 @on_host
 def _counts(taps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.cast(taps < total, tf.int32), 0)[:, None]
+    """The steps in each window, or 1 in a slot of a spare row."""
+    return tf.maximum(tf.reduce_sum(tf.cast(taps < total, tf.int32), 0), 1)[:, None]
 
 
 @on_host

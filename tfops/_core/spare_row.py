@@ -1,0 +1,63 @@
+"""Rows whose shapes don't depend on a mask, so that XLA compiles a whole model only once.
+
+A padded batch becomes a ragged one with as many slots as it had, and one row more. That spare row
+has zeros in place of the masked steps:
+
+    padded    a b .        ragged    a b | c d e | 0
+              c d e
+
+The ops treat it as any other row, and no value reaches another row. Its results are dropped.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfops._core import mode
+from tfops._core.indexing import aligned
+
+
+def has_spare_row() -> bool:
+    """Whether the rows of the op in progress end with a spare one."""
+    return mode.current().has_spare_row
+
+
+def with_spare_row(values: tf.Tensor, splits: tf.Tensor) -> tf.RaggedTensor:
+    """The rows of `splits`, and one more that holds the rest of the `values`."""
+    splits = tf.concat([splits, tf.shape(values, splits.dtype)[:1]], 0)
+    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+
+
+def padded_length(splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """The number of steps in a row of the padded batch, from shapes alone."""
+    return total // tf.maximum(tf.size(splits) - 2, 1)
+
+
+def real_slots(rows: tf.RaggedTensor) -> tf.Tensor:
+    """Which slots come before the spare row."""
+    return tf.range(tf.shape(rows.values)[0]) < tf.cast(rows.row_splits[-2], tf.int32)
+
+
+def where_real(real: tf.Tensor, x: tf.Tensor, other: Any = None) -> tf.Tensor:
+    """`x` in the slots that are `real`, and `other`, or zeros, in the rest."""
+    other = tf.zeros([], x.dtype) if other is None else tf.cast(other, x.dtype)
+    return tf.ensure_shape(tf.where(aligned(real, x.shape.rank), x, other), x.shape)
+
+
+def with_stand_ins(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """Put a copy of the first real step in each spare slot, for a user's function to work on.
+
+    Such a function may give NaN for zeros, and that would spoil the gradients of its weights.
+    """
+    first = where_real(real[:1], tf.stop_gradient(x[:1]), x.dtype.is_floating)
+    return where_real(real, x, first)
+
+
+def on_steps(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Apply a user's `function`, such as an activation, to the flat values."""
+    values = rows.flat_values
+    if has_spare_row():
+        values = with_stand_ins(values, real_slots(rows))
+    with mode.spare_row(False):
+        return rows.with_flat_values(function(values))
