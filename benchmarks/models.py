@@ -28,7 +28,7 @@ WORDS, CLASSES, PADDING, BATCHES, ROUNDS = 10_000, 10, 1.1, 6, 7
 class Ragged:
     """The parts from which the models are built."""
 
-    ragged = True
+    ragged, masked = True, False
     step = tfops.layers.PerStep
     conv = tfops.layers.SequenceConv
 
@@ -50,7 +50,7 @@ class TwoLayers(Ragged):
 class Bucketed:
     """With no mask, which is the fastest, though the padding then counts in norms and pools."""
 
-    ragged = False
+    ragged, masked = False, False
     mean = layers.GlobalAveragePooling1D
 
     def step(self, layer: keras.Layer) -> keras.Layer:
@@ -67,12 +67,12 @@ class Bucketed:
 
 
 def text_cnn(parts: Any, ids: Any) -> Any:
-    x = layers.Embedding(WORDS, 128)(ids)
+    x = layers.Embedding(WORDS, 128, mask_zero=parts.masked)(ids)
     return layers.Concatenate()([parts.conv_max(x, size) for size in (3, 4, 5)])
 
 
 def residual(parts: Any, ids: Any) -> Any:
-    x = layers.Embedding(WORDS, 64)(ids)
+    x = layers.Embedding(WORDS, 64, mask_zero=parts.masked)(ids)
     for dilation in (1, 2, 4, 8):
         y = parts.conv(64, 3, dilation_rate=dilation)(x)
         y = layers.Activation("relu")(parts.step(layers.BatchNormalization())(y))

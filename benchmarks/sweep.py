@@ -21,6 +21,7 @@ import models
 import numpy as np
 import shapes
 import tensorflow as tf
+import whole
 from racing import Stream, peak_megabytes, race, stream_of
 from timing import ON_GPU, header, row
 from with_tensorflow import flat_links
@@ -242,7 +243,7 @@ def processor() -> str:
 
 
 def main() -> None:
-    parts = [*SWEEPS, "models"]
+    parts = [*SWEEPS, "models", "whole"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"some of {parts}")
     parser.add_argument("--seed", type=int, default=0, help="another gives other convolutions")
@@ -277,6 +278,8 @@ def main() -> None:
         draw(results, arguments.chart)
     if "models" in arguments.parts:
         models.table()
+    if "whole" in arguments.parts:
+        whole.table()
 
 
 if __name__ == "__main__":

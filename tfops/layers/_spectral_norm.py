@@ -60,7 +60,8 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         seed: For the first `u` and `v`. None is the same as 0.
         tolerance: If given, each call refines sigma until its estimated relative error is below
             this, in at most 768 steps, in place of `power_iterations`. The norm then stays within
-            about that of 1, however fast the weights move.
+            about that of 1, however fast the weights move. On a GPU, TensorFloat-32 may limit it
+            to 1e-3.
         per_group: Whether each group of a grouped or depthwise convolution has its own sigma.
 
     Shapes:
