@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import aligned, on_host
 from tfops._core.rows import row_of, spread
-from tfops._core.spare_row import real_slots, where_real, with_stand_ins
+from tfops._core.spare_row import cut_to_real, real_slots, where_real, with_stand_ins
 from tfops._keras.base import check_backend, register
 from tfops._keras.quirks.callers import fit_has_class_weight
 from tfops._keras.quirks.direction import pass_direction
@@ -182,18 +182,24 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
 def _flatten(y_true: Any, y_pred: Any, sample_weight: Any, alone: bool) -> tuple[Any, ...]:
     """The labels, predictions and weights of the real steps, each as one batch, and None.
 
-    If each step is scored `alone`, under XLA stand-ins follow, and the last says which are real.
+    Under XLA, if each step is scored `alone`, stand-ins follow, and the last says which are real.
     """
     y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
     mask = mask_of(y_pred)
-    # Keras can't lay a weight for each step over steps of several axes.
-    steps = Steps(y_pred, mask, keep_shapes=alone and mask is not None and y_pred.shape.rank <= 3)
+    steps = Steps(y_pred, mask, keep_shapes=mask is not None)
     y_true = steps.select(checks.same_steps("y_true", y_true, y_pred, "`y_pred`")).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)
     y_pred, real = steps.rows.flat_values, real_slots(steps.rows) if steps.spare else None
-    if real is not None:
+    # Keras can't lay a weight for each step over steps of several axes.
+    if real is not None and alone and y_pred.shape.rank <= 2:
         y_true, y_pred = (with_stand_ins(x, real) for x in (y_true, y_pred))
+    elif real is not None:
+        y_true, y_pred = (cut_to_real(x, real) for x in (y_true, y_pred))
+        sample_weight, real = (
+            None if sample_weight is None else cut_to_real(sample_weight, real),
+            None,
+        )
     if y_pred.shape.rank == 1:  # a loss would take a vector for one sample
         y_pred = y_pred[:, None]
     if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:

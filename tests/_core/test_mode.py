@@ -113,11 +113,6 @@ class OwnLayer(keras.Layer):
 IDS = np.array([[1, 2, 0], [3, 0, 0]])
 # The model, its loss and its labels.
 WHOLE_STEPS = {
-    "loss": lambda: (
-        keras.Sequential([L.Embedding(5, 2, mask_zero=True)]),
-        tfops.PerStepLoss(lambda y_true, y_pred: (y_true - y_pred) ** 2),
-        normal(2, 3, 2),
-    ),
     "late": lambda: (Late(), "mse", normal(2, 2)),
     "raw": lambda: (keras.Sequential([L.Embedding(5, 2), OwnLayer()]), "mse", normal(2, 2)),
 }

@@ -41,6 +41,18 @@ def tagger(x):
     return L.PerStep(K.Dense(3))(L.ShuffleChannel(2)(x))
 
 
+def balanced(labels, logits):
+    """Each step's value depends on the labels of all the steps."""
+    wanted = keras.ops.one_hot(labels, 3)
+    return -keras.ops.sum(
+        wanted * keras.ops.log_softmax(logits) / (1 + keras.ops.sum(wanted, 0)), -1
+    )
+
+
+def own_loss(x):
+    return L.SequenceConv(3, 2)(x)
+
+
 def trained(body, jit_compile):
     keras.utils.set_random_seed(0)
     ids = keras.Input((None,), dtype="int32")
@@ -49,11 +61,13 @@ def trained(body, jit_compile):
     rng = np.random.default_rng(0)
     if body is tagger:
         loss, metric = tfops.PerStepLoss(loss, class_weight={1: 2}), tfops.PerStepMetric(metric)
+    elif body is own_loss:
+        loss, metric = tfops.PerStepLoss(balanced), tfops.PerStepMetric(balanced, "again")
     model.compile(keras.optimizers.SGD(0.1), loss, metrics=[metric], jit_compile=jit_compile)
     assert model.jit_compile == jit_compile
     share = np.repeat([0.9, 0.3, 0, 1, 0.6], ROWS)[:, None]  # of real steps, in each batch
     x = rng.integers(1, 9, (5 * ROWS, STEPS)) * (rng.random((5 * ROWS, STEPS)) < share)
-    y = rng.integers(0, 3, x.shape if body is tagger else len(x))
+    y = rng.integers(0, 3, len(x) if body is classifier else x.shape)
     weights = rng.uniform(0.5, 2, len(x))
     history = model.fit(x, y, ROWS, sample_weight=weights, shuffle=False, verbose=0).history
     return np.concatenate([np.ravel(x) for x in [*model.get_weights(), *history.values()]])
@@ -64,7 +78,7 @@ def compilations():
 
 
 results = {}
-for body in (classifier, tagger):
+for body in (classifier, tagger, own_loss):
     expected, before = trained(body, False), compilations()
     apart = float(np.abs(trained(body, True) - expected).max())
     results[body.__name__] = {"compilations": compilations() - before, "apart": apart}

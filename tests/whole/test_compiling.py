@@ -12,6 +12,7 @@ from keras import layers as K
 import tfops
 from tests.helpers import normal, rows, run_python
 from tfops import layers as L
+from tfops._keras.quirks.masks import with_mask
 
 
 @pytest.mark.slow
@@ -19,7 +20,7 @@ def test_five_masks_compile_once_and_train_as_uncompiled(tmp_path):
     output = run_python(Path(__file__).with_name("fit_both_ways.py"), tmp_path).stdout
     results = json.loads(output.splitlines()[-1])
     assert {name: x["compilations"] for name, x in results.items()} == dict.fromkeys(results, 1)
-    assert [x["apart"] < 1e-5 for x in results.values()] == [True, True], results
+    assert [x["apart"] < 1e-5 for x in results.values()] == [True] * 3, results
 
 
 def stack(*layers, ragged=False, mask_zero=True, steps=None):
@@ -38,6 +39,14 @@ class Block(keras.Layer):
 
     def call(self, x, mask=None):
         return self.conv(x, mask=mask)
+
+
+class OwnMask(keras.Layer):
+    def call(self, x):
+        return x + 0
+
+    def compute_mask(self, x, mask=None):
+        return x[:, :, 0] > 0
 
 
 def called(model, x):
@@ -65,6 +74,7 @@ COMPILED = {
     "after_a_stride": lambda: stack(conv(strides=2), L.SpectralNorm(conv()), L.SequencePool()),
     "masking": lambda: keras.Sequential([keras.Input((None, 4)), K.Masking(), conv()]),
     "own_mask": own_mask,
+    "own_mask_layer": lambda: stack(OwnMask(), conv(), mask_zero=False),
     "fixed_length": lambda: stack(conv(), mask_zero=False, steps=7),
     "own_block": lambda: stack(Block()),
     "inner_model": lambda: stack(keras.Sequential([conv()]), L.SequencePool()),
@@ -84,6 +94,7 @@ UNCOMPILED = {
     "to_ragged": lambda: stack(L.ToRagged()),
     "to_padded": lambda: stack(L.ToPadded()),
     "trees": trees,
+    "own_regularizer": lambda: stack(L.SpectralNorm(conv(), activity_regularizer=tf.reduce_min)),
 }
 
 
@@ -135,3 +146,11 @@ def test_masks_that_differ_give_nan_since_xla_cannot_raise():
     for other in (mask, ~mask):
         y = compiled(lambda x, a, b: add([x, 2 * x], mask=[a, b]), x, mask, other)
         np.testing.assert_allclose(y[0, 0], 3 * x[0, 0] if other is mask else np.nan, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_loss_that_xla_would_get_wrong_gives_nan():
+    """XLA rolls all the slots that it stores, and not the real steps alone."""
+    loss = tfops.PerStepLoss(lambda labels, y: tf.reduce_sum(labels * tf.roll(y, 1, 0), -1))
+    x, mask = normal(2, 3, 2), np.array([[1, 0, 1], [0, 1, 0]], bool)
+    assert np.isnan(compiled(lambda x, mask: loss(x, with_mask(x + 1, mask)), x, mask))

@@ -5,6 +5,7 @@ These tests run op by op, where every index is checked. `test_compiling.py` comp
 
 import contextlib
 import inspect
+from unittest import mock
 
 import keras
 import numpy as np
@@ -28,9 +29,11 @@ def as_under_xla(on=True):
     return mode.fixed(mode.Mode(False, mode.Target.XLA, False)) if on else contextlib.nullcontext()
 
 
-def unit(x):
+def scaled():
     """NaN for a step of zeros."""
-    return x / tf.norm(x, axis=-1, keepdims=True)
+    x = keras.Input((4,))
+    y = K.Dense(4, use_bias=False)(x)
+    return keras.Model(x, y / (y * y))
 
 
 def residual():
@@ -47,13 +50,13 @@ def per_step(*makers):
 
 
 LAYERS = {
-    "conv": conv(3, 3, activation=unit, activity_regularizer="l2"),
-    "conv_strided": conv(9, 4, strides=3, activation=unit),
+    "conv": conv(3, 3, activation="gelu", activity_regularizer="l2"),
+    "conv_strided": conv(9, 4, strides=3, activation="gelu"),
     "conv_narrowing": conv(1, 3, strides=2, padding="causal"),
     "conv_valid": conv(3, 2, padding="valid", dilation_rate=2, activation=K.PReLU()),
     "conv_padding": conv(3, 3, strides=2, context_start=-2, padding_trainable=True),
     "depthwise": conv(4, 3, strides=2, groups=4),
-    "conv_pool": lambda: L.SequenceConvPool(3, 2, strides=2, activation=unit, pad_value=2.0),
+    "conv_pool": lambda: L.SequenceConvPool(3, 2, strides=2, activation="gelu", pad_value=2.0),
     "spectral": lambda: L.SpectralNorm(L.SequenceConv(3, 2, strides=2)),
     "window_max": lambda: L.SequenceWindowPool(3, 2, "same"),
     "window_mean": lambda: L.SequenceWindowPool(3, 2, pool_type="mean"),
@@ -64,7 +67,8 @@ LAYERS = {
     "positions": L.SequencePositions,
     "expand": L.SequenceExpand,
     "reshape": lambda: L.RaggedReshape((2, 2)),
-    "dense": lambda: L.PerStep(K.Dense(3, unit)),
+    "dense": lambda: L.PerStep(K.Dense(3, tf.nn.tanh)),
+    "scaled": lambda: L.PerStep(scaled()),
     "residual": lambda: L.PerStep(residual()),
     "batch_norm": lambda: L.PerStep(K.BatchNormalization(momentum=0.5)),
     "batch_norm_inside": per_step(
@@ -151,7 +155,7 @@ def scored(scorer, name, mask, weights):
 def agree(make, name, masks, weights=(None, "step")):
     for mask in masks:
         for kind in weights:
-            with as_under_xla():
+            with as_under_xla(), mock.patch("tfops._core.packing.warn_if_compiled", None):
                 found = scored(make(), name, mask, kind)
             for pair in zip(found, scored(make(), name, mask, kind), strict=True):
                 assert_close(*pair)
@@ -212,7 +216,9 @@ def normalised():
 MIXING = {
     "own_layer": lambda: L.PerStep(Centre()),
     "own_op": lambda: L.PerStep(centred()),
-    "axis": lambda: L.PerStep(K.Softmax(0)),
+    "axis": lambda: L.PerStep(K.Softmax(-2)),
+    "function": lambda: L.PerStep(K.Activation(tf.nn.l2_normalize)),
+    "function_of_conv": conv(4, 2, activation=lambda x: x - tf.reduce_mean(x, 0)),
     "functional_batch_norm": lambda: L.PerStep(normalised()),
     "activity": lambda: L.PerStep(K.Dense(2, activity_regularizer="l2")),
     "activation": conv(4, 2, activation=Centre()),

@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -189,8 +190,8 @@ def padded_size(name: str, x: tf.Tensor) -> list[Any]:
     """`batch_size` of `[rows, steps, ...]`. Work that uses the results waits for the check."""
     found = x.shape[:2].as_list()
     if None in found:
-        whole = on_host(tf.unstack)(tf.shape(x, tf.int64))
-        found = [whole[i] if n is None else n for i, n in enumerate(found)]
+        whole = tf.shape(x, tf.int64)
+        found = [on_host(getitem)(whole, i) if n is None else n for i, n in enumerate(found)]
     return batch_size(name, *found)
 
 

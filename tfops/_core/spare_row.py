@@ -9,7 +9,7 @@ has zeros in place of the masked steps:
 The ops treat it as any other row, and no value reaches another row. Its results are dropped.
 """
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -46,18 +46,22 @@ def where_real(real: tf.Tensor, x: tf.Tensor, other: Any = None) -> tf.Tensor:
 
 
 def with_stand_ins(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-    """Put a copy of the first real step in each spare slot, for a user's function to work on.
+    """Put a copy of the first real step in each spare slot, for a layer or a loss to work on.
 
-    Such a function may give NaN for zeros, and that would spoil the gradients of its weights.
+    That may give NaN for zeros, and that would spoil the gradients of its weights.
     """
     first = where_real(real[:1], tf.stop_gradient(x[:1]), x.dtype.is_floating)
     return where_real(real, x, first)
 
 
-def on_steps(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.RaggedTensor) -> tf.RaggedTensor:
-    """Apply a user's `function`, such as an activation, to the flat values."""
-    values = rows.flat_values
-    if has_spare_row():
-        values = with_stand_ins(values, real_slots(rows))
-    with mode.spare_row(False):
-        return rows.with_flat_values(function(values))
+def cut_to_real(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """The real steps alone, in a shape that XLA bounds while it compiles and sets as it runs.
+
+    XLA still stores every slot, and a few of its ops, such as `tf.roll`, read past the real ones.
+    Those slots hold NaN, so that it shows.
+    """
+    # A first spare slot, since any index that XLA adds is 0 or that of a spare slot.
+    x, real = (tf.pad(y, [[1, 0]] + [[0, 0]] * (y.shape.rank - 1)) for y in (x, real))
+    return tf.gather(
+        where_real(real, x, math.nan if x.dtype.is_floating else 0), tf.where(real)[:, 0]
+    )

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfops._keras.step_layer import StepLayer
-from tfops._keras.stepwise import treats_steps_alone
+from tfops._keras.stepwise import activates_steps_alone
 from tfops._ops.bias import activated
 
 
@@ -62,9 +62,7 @@ class FilterLayer(StepLayer):
         return activated(outputs, bias, self.activation)
 
     def _can_keep_shapes(self) -> bool:
-        layer = self.activation
-        alone = not isinstance(layer, keras.Layer) or treats_steps_alone(layer)
-        return alone and super()._can_keep_shapes()
+        return activates_steps_alone(self.activation) and super()._can_keep_shapes()
 
     def _activated(self, step: tuple[int, ...]) -> Any:
         """One activated step, to show its shape, which "glu" changes, and its dtype."""

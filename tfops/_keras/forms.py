@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from tfops._keras.lost_masks import makes_mask
-from tfops._keras.quirks.history import upstream
+from tfops._keras.quirks.history import has_mask, upstream
 from tfops._keras.quirks.masks import comes_later, mask_of
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.shapes import is_ragged, is_tensor
@@ -46,8 +46,9 @@ class KnowsForm(keras.Layer):
         form = max(x._form for x in [self, *operations] if isinstance(x, KnowsForm))
         if any(map(is_ragged, tensors + before)):
             form = Form.RAGGED
-        elif form is Form.UNKNOWN and (any(map(makes_mask, layers)) or _is_padded(tensors, kwargs)):
-            form = Form.PADDED
+        elif form is Form.UNKNOWN:
+            masked = any(map(has_mask, before)) or any(map(makes_mask, layers))
+            form = Form.PADDED if masked or _is_padded(tensors, kwargs) else form
         # A layer inside a wrapper or an inner model has met only tensors with no history.
         for layer in [self, *layers]:
             if isinstance(layer, KnowsForm) and form > layer._form:

@@ -1,7 +1,6 @@
 """Which of a user's layers, losses and metrics are known to treat each step alone.
 
-Only those may be shown the slots of a spare row. Any other could mix them with the real steps, so
-it gets the real steps alone, in a shape that depends on the mask.
+Only those may be shown the slots of a spare row. Any other could mix them with the real steps.
 """
 
 from typing import Any
@@ -47,9 +46,10 @@ def treats_steps_alone(layer: keras.Layer) -> bool:
 
 
 def _alone_itself(layer: keras.Layer) -> bool:
-    if layer.activity_regularizer is not None or 0 in keras.tree.flatten(
-        getattr(layer, "axis", ())
-    ):
+    axes = keras.tree.flatten(getattr(layer, "axis", ()))
+    if layer.activity_regularizer is not None or not all(x == -1 or (x or 0) > 0 for x in axes):
+        return False
+    if not activates_steps_alone(getattr(layer, "activation", keras.activations.linear)):
         return False
     if type(layer) in _ALONE or getattr(layer, "_treats_samples_alone", False):
         return True
@@ -61,6 +61,15 @@ def _alone_itself(layer: keras.Layer) -> bool:
             for x in layer.operations
         )
     )
+
+
+def activates_steps_alone(activation: Any) -> bool:
+    """For a layer, or a function: one of Keras's activations, or TensorFlow's of the same name."""
+    if isinstance(activation, keras.Layer):
+        return treats_steps_alone(activation)
+    name = getattr(activation, "__name__", "")
+    own = getattr(keras.activations, name, None)
+    return own is not None and (activation is own or activation is getattr(tf.nn, name, None))
 
 
 def takes_step_mask(layer: keras.Layer) -> bool:
@@ -100,7 +109,7 @@ def ignores_zeros(regularizer: Any) -> bool:
 def scores_steps_alone(scorer: Any) -> bool:
     """For a loss or a metric, or a function that is one."""
     name = getattr(scorer, "__name__", type(scorer).__name__).lower()
-    return _is_from_keras(scorer) and name not in _ACROSS and getattr(scorer, "axis", -1) != 0
+    return _is_from_keras(scorer) and name not in _ACROSS
 
 
 def _is_from_keras(x: Any) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfops._core.op import Op
-from tfops._core.spare_row import on_steps
 from tfops._core.sums import total
 from tfops._core.tracing import one_call
 
@@ -15,9 +14,8 @@ def activated(
     bias: tf.Tensor | None,
     activation: Callable[[tf.Tensor], tf.Tensor] | None,
 ) -> tf.RaggedTensor:
-    if bias is not None:
-        rows = rows.with_flat_values(add_bias(rows.flat_values, bias))
-    return rows if activation is None else on_steps(activation, rows)
+    values = rows.flat_values if bias is None else add_bias(rows.flat_values, bias)
+    return rows.with_flat_values(values if activation is None else activation(values))
 
 
 @one_call(1, 0)

@@ -33,6 +33,7 @@ from tfops._keras.spectral.targets import (
     short_names,
 )
 from tfops._keras.step_layer import StepLayer
+from tfops._keras.stepwise import ignores_zeros
 from tfops._keras.wrapper import check_layer
 from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, check_tolerance
 
@@ -108,6 +109,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         super().__init__(**{**kwargs, "dtype": layer.variable_dtype, "autocast": False})
         self._enclose(layer)
         self._over_steps = isinstance(layer, StepLayer)
+        self._own_supports_jit = not self._over_steps or ignores_zeros(self.activity_regularizer)
         if is_rematerialised(self):  # a second run would advance `u` and `v` again
             self._remat_mode = None
         self.power_iterations = checks.integer(

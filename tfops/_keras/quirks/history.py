@@ -22,3 +22,7 @@ def upstream(
             operations[id(operation), call] = operation
             found += [] if stop(operation) else operation._inbound_nodes[call].input_tensors
     return found, list(operations.values())
+
+
+def has_mask(x: keras.KerasTensor) -> bool:
+    return getattr(x, "_keras_mask", None) is not None
