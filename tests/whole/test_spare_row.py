@@ -69,6 +69,7 @@ LAYERS = {
     "reshape": lambda: L.RaggedReshape((2, 2)),
     "dense": lambda: L.PerStep(K.Dense(3, tf.nn.tanh)),
     "scaled": lambda: L.PerStep(scaled()),
+    "state": lambda: L.PerStep(L.SpectralNorm(K.Dense(3))),
     "residual": lambda: L.PerStep(residual()),
     "batch_norm": lambda: L.PerStep(K.BatchNormalization(momentum=0.5)),
     "batch_norm_inside": per_step(

@@ -100,19 +100,16 @@ class PerStep(Wrapper, StepLayer):
         def run(flat: list[tf.Tensor]) -> tf.Tensor:
             return self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
 
-        if not steps.spare:
-            return steps.restore(
-                self._guarded(run, flat) if self._may_count_steps(flat) else run(flat)
-            )
-        real = real_slots(steps.rows)
-        flat = [with_stand_ins(x, real) for x in flat]
-        if treats_steps_alone(self.layer):
-            values = run(flat)
-        else:
+        real = real_slots(steps.rows) if steps.spare else None
+        if real is not None:
+            flat = [with_stand_ins(x, real) for x in flat]
+        if real is not None and not treats_steps_alone(self.layer):
             with OnlyIf(tf.reduce_any(real)):
                 x = keras.tree.pack_sequence_as(inputs, flat)
                 values = self._one(call_with_step_mask(self.layer, x, real, training))
-        if same is not None and values.dtype.is_floating:  # XLA can't raise
+        else:
+            values = self._guarded(run, flat, real) if self._may_count_steps(flat) else run(flat)
+        if steps.spare and same is not None and values.dtype.is_floating:  # XLA can't raise
             values += tf.cast(tf.where(same, 0.0, math.nan), values.dtype)
         return steps.restore(values)
 
@@ -125,7 +122,9 @@ class PerStep(Wrapper, StepLayer):
             return isinstance(getattr(self.layer, "activation", None), keras.Layer)
         return any(x.dtype.is_floating for x in flat) or bool(self.layer.weights)
 
-    def _guarded(self, run: Callable[..., tf.Tensor], flat: list[tf.Tensor]) -> tf.Tensor:
+    def _guarded(
+        self, run: Callable[..., tf.Tensor], flat: list[tf.Tensor], real: tf.Tensor | None
+    ) -> tf.Tensor:
         """Statistics over no steps are NaN, so show the layer a stand-in, which leaves no trace."""
         count = tf.shape(flat[0])[0]
 
@@ -134,7 +133,7 @@ class PerStep(Wrapper, StepLayer):
             shape = [tf.maximum(1 - count, 0), *sizes(x)[1:]]
             return beside(x, lambda: tf.concat([x, make(shape, x.dtype)], 0))()
 
-        with OnlyIf(count > 0) as scope:
+        with OnlyIf(count > 0 if real is None else tf.reduce_any(real)) as scope:
             y = run(list(map(at_least_one, flat)))
         for loss in scope.losses:
             self.add_loss(loss)
