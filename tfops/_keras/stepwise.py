@@ -46,13 +46,14 @@ def treats_steps_alone(layer: keras.Layer) -> bool:
 
 
 def _alone_itself(layer: keras.Layer) -> bool:
-    axes = keras.tree.flatten(getattr(layer, "axis", ()))
-    if layer.activity_regularizer is not None or not all(x == -1 or (x or 0) > 0 for x in axes):
+    if layer.activity_regularizer is not None:
         return False
-    if not activates_steps_alone(getattr(layer, "activation", keras.activations.linear)):
-        return False
-    if type(layer) in _ALONE or getattr(layer, "_treats_samples_alone", False):
+    if getattr(layer, "_treats_samples_alone", False):
         return True
+    if type(layer) in _ALONE:
+        axes = keras.tree.flatten(getattr(layer, "axis", ()))
+        activation = getattr(layer, "activation", keras.activations.linear)
+        return all(x == -1 or (x or 0) > 0 for x in axes) and activates_steps_alone(activation)
     return (
         _is_from_keras(layer)
         and is_graph(layer)
