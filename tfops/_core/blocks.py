@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import ceil_div, first_rows, on_host, pad_to, sizes
+from tfops._core.indexing import ceil_div, first_rows, gather, on_host, pad_to, sizes, with_shape
 from tfops._core.precision import accumulator, widened
 
 SIZES = (512, 4096, 32768)  # what compiled kernels see on a CPU, whatever the number of items
@@ -31,7 +31,7 @@ class Source(NamedTuple):
         return tf.shape(self.values)[0]
 
     def take(self, indices: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self.extended, indices)
+        return gather(self.extended, indices)
 
 
 class Gather(NamedTuple):
@@ -128,7 +128,7 @@ def in_blocks(
         shapes[:] = [result.shape for result in results]
         real = tf.minimum(count - i * size, size)
         arrays = [a.write(i, first_rows(x, real)) for a, x in zip(arrays, results, strict=False)]
-        sums = [tf.ensure_shape(total + widened(results[-1]), total.shape) for total in sums]
+        sums = [with_shape(total + widened(results[-1]), total.shape) for total in sums]
         return i + 1, arrays, sums
 
     arrays = [tf.TensorArray(dtype, blocks, infer_shape=False) for _ in range(joined)]

@@ -41,6 +41,12 @@ def sizes(x: tf.Tensor) -> list[Any]:
     return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
 
 
+def with_shape(x: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Declare the shape of `x`. Forward mode fails on `tf.ensure_shape` in a graph."""
+    x.set_shape(shape)
+    return x
+
+
 def aligned(x: tf.Tensor, rank: int) -> tf.Tensor:
     """`x` with axes of size 1 added at the end, so that it broadcasts along the first axes."""
     return x[(..., *[None] * (rank - x.shape.rank))]
@@ -51,9 +57,23 @@ def ceil_div(count: Any, size: Any) -> Any:
     return count if isinstance(size, int) and size == 1 else (count + (size - 1)) // size
 
 
+def gather(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """`tf.gather` of features.
+
+    Nested accumulators fail on a sparse derivative. With indices of rank 3 or more, `gather_nd` and
+    `scatter_nd` have none.
+    """
+    if mode.current().forward and x.dtype.is_floating:
+        return tf.gather_nd(x, tf.expand_dims(indices[None], -1))[0]
+    return tf.gather(x, indices)
+
+
 def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     """`unsorted_segment_sum` for use in a `cond`, where tf2onnx must be told the ranks."""
-    if mode.current().portable:
+    now = mode.current()
+    if now.forward and x.dtype.is_floating:  # see `gather`
+        return tf.scatter_nd(ids[:, None, None], x[:, None], [count, *sizes(x)[1:]])
+    if now.portable:
         x, ids = tf.reshape(x, sizes(x)), tf.reshape(ids, [-1])
     return tf.math.unsorted_segment_sum(x, ids, count)
 
@@ -61,7 +81,7 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
 def unless_finite(x: tf.Tensor, careful: Callable[[], R], plain: Callable[[], R]) -> R:
     """`plain()` if all of `x` is finite, and otherwise `careful()`, which must suit any `x`."""
     now = mode.current()
-    if now.gpu or now.inside_xla:  # a GPU would have to wait for the answer
+    if now.straight or now.inside_xla:
         return careful()
     return tf.cond(tf.abs(tf.reduce_sum(tf.stop_gradient(x))) <= x.dtype.max, plain, careful)
 

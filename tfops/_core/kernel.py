@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfops._core import blocks, mode
 from tfops._core.blocks import Gather, Items, Source
-from tfops._core.indexing import first_rows
+from tfops._core.indexing import first_rows, with_shape
 from tfops._core.tracing import name_of, spec_of, traced
 
 __all__ = [
@@ -22,9 +22,11 @@ __all__ = [
     "Kernel",
     "Source",
     "few_sizes",
+    "forward_mode",
     "kernel",
     "on_cpu",
     "on_gpu",
+    "straight",
 ]
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
@@ -53,7 +55,7 @@ class Kernel:
         now = mode.current()
         if now.compiles(pays_on_cpu, pays_on_gpu=True):
             return self._compiled(tensors, [None] * len(tensors), options)
-        if tf.executing_eagerly() or now.inside_xla:
+        if tf.executing_eagerly() or now.inside_xla or now.forward:
             return self._plain(*tensors, **options)
         # One trace serves all the weights of a model.
         return self._plain_graph((spec_of(x, x.shape.rank) for x in tensors), tensors, options)
@@ -116,7 +118,7 @@ class Kernel:
         now = mode.current()
 
         def restored(result: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(tf.reshape(result, tf.shape(x)), x.shape)
+            return with_shape(tf.reshape(result, tf.shape(x)), x.shape)
 
         vectors = tf.reshape(x, [-1, x.shape[-1]])
 
@@ -163,6 +165,16 @@ def on_cpu() -> bool:
 def on_gpu() -> bool:
     """Whether an op must be a fixed number of launches, with no wait for a result."""
     return mode.current().on_gpu
+
+
+def straight() -> bool:
+    """Whether an op must have no loop or branch over features."""
+    return mode.current().straight
+
+
+def forward_mode() -> bool:
+    """Whether a `ForwardAccumulator` follows the op, whose forward pass alone is then used."""
+    return mode.current().forward
 
 
 def few_sizes(count: tf.Tensor) -> tf.Tensor:

@@ -25,6 +25,7 @@ class Mode(NamedTuple):
     xla: bool | str  # True, False or "auto"
     target: Target
     gpu: bool  # whether one is visible
+    forward: bool = False  # whether a `ForwardAccumulator` follows the op, which then runs plain
 
     def compiles(self, pays_on_cpu: bool = False, pays_on_gpu: bool = False) -> bool:
         """Whether XLA compiles a kernel by itself."""
@@ -35,12 +36,20 @@ class Mode(NamedTuple):
     @property
     def on_cpu(self) -> bool:
         """Whether an op may use loops and TensorFlow ops that suit a CPU alone."""
-        return self.target is Target.NATIVE and not self.gpu
+        return self.target is Target.NATIVE and not (self.gpu or self.forward)
 
     @property
     def on_gpu(self) -> bool:
         """Whether the host launches each op on a GPU, and waits whenever it reads a result."""
         return self.gpu and not self.inside_xla
+
+    @property
+    def straight(self) -> bool:
+        """Whether an op must have no loop or branch over features.
+
+        A GPU would wait at each, and forward mode can't follow them in a graph.
+        """
+        return self.on_gpu or self.forward
 
     @property
     def portable(self) -> bool:
@@ -58,7 +67,7 @@ class Mode(NamedTuple):
 
         A call hides its sizes from XLA, and makes the host wait for a GPU.
         """
-        return not (self.fixed_shapes or self.gpu)
+        return not (self.fixed_shapes or self.straight)
 
     @property
     def inside_xla(self) -> bool:
@@ -134,6 +143,10 @@ def spare_row(present: bool) -> contextlib.AbstractContextManager[None]:
     now = current()
     target = Target.PADDED if present else Target.XLA
     return fixed(now._replace(target=target)) if now.inside_xla else contextlib.nullcontext()
+
+
+def in_forward_mode() -> contextlib.AbstractContextManager[None]:
+    return fixed(current()._replace(xla=False, forward=True))
 
 
 def fixed(mode: Mode) -> contextlib.AbstractContextManager[None]:

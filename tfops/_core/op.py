@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ class Op:
 
     `layout` holds the tensors that take no gradient, such as indices. Higher derivatives
     differentiate `backward`, holding `saved` constant. A tape outside `tf.vectorized_map` ignores
-    custom gradients, so `forward` must also be right under plain autodiff. Neither function
+    custom gradients, and so does a `ForwardAccumulator` in a graph. So `forward` must also be right
+    under plain autodiff, and under an accumulator it runs with no custom gradient. Neither function
     may close over a tensor. If one calls another `Op`, a SavedModel loses that op's gradient.
     """
 
@@ -37,6 +39,8 @@ class Op:
     def __call__(self, *inputs: tf.Tensor, layout: tuple[Any, ...] = (), **options: Any) -> Any:
         now = mode.current()
         results: list[Any] = []
+        # An accumulator that follows an input calls the gradient at once, before the call returns.
+        call = types.SimpleNamespace(returned=False, followed=now.forward)
 
         @tf.custom_gradient
         def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
@@ -44,10 +48,13 @@ class Op:
                 result = self.forward(*map(_off_tape, inputs), *layout, **options)
             outputs, saved = result if isinstance(result, Saving) else (result, ())
             results.extend(tf.nest.flatten(outputs))
-            shapes = [output.shape for output in results]
+            shapes, count = [output.shape for output in results], len(inputs)
             recall = _remember((inputs, layout, saved))
 
-            def gradient(*upstream: Any) -> list[tf.Tensor]:
+            def gradient(*upstream: Any) -> list[Any]:
+                if not call.returned:
+                    call.followed = True
+                    return [None] * count
                 inputs, layout, saved = recall()
                 with mode.fixed(now):
                     given = map(_differentiable, (*map(_dense, upstream, shapes), *inputs))
@@ -57,12 +64,17 @@ class Op:
 
             return results, gradient
 
-        outputs = differentiable(*inputs)
+        if not call.followed:
+            outputs, call.returned = differentiable(*inputs), True
+        if call.followed:
+            with mode.in_forward_mode():
+                result = self.forward(*inputs, *layout, **options)
+            outputs = tf.nest.flatten(result.outputs if isinstance(result, Saving) else result)
         results[:] = [None] * len(results)  # TensorFlow 2.18 keeps this list with the gradient
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def in_forward_mode(tensors: Any) -> bool:
+def followed_forward(tensors: Any) -> bool:
     """Whether a `ForwardAccumulator` follows any of the eager `tensors`.
 
     TensorFlow has no public way to ask, but an accumulator calls a custom gradient at once.

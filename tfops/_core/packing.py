@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.blocks import Source
-from tfops._core.indexing import beside, on_host, pad_to, sizes
+from tfops._core.indexing import beside, gather, on_host, pad_to, sizes
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op
 from tfops._core.rows import checked_splits, innermost_splits, lengths_of, splits_of, with_innermost
@@ -134,7 +134,7 @@ def _layout(mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 
 
 def _pack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    return tf.gather(x, sources)
+    return gather(x, sources)
 
 
 def _unpack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
@@ -158,7 +158,7 @@ def _unpacked(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
 @one_call(1, 0, 1, 1)
 def _filled(x: tf.Tensor, step: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
     def forward(x: tf.Tensor, step: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-        return tf.gather(tf.concat([x, step], 0), places)
+        return gather(tf.concat([x, step], 0), places)
 
     if not x.dtype.is_floating:
         return on_host(forward)(x, step, *layout)

@@ -31,7 +31,7 @@ class Segments(NamedTuple):
 
     def with_sums(self, work: Callable[[Sums], list[tf.Tensor]]) -> list[tf.Tensor]:
         """`work(sums)`, for work with a loop: tf2onnx can't convert a `cond` inside one."""
-        if mode.current().on_gpu:
+        if mode.current().straight:
             return work(self._in_chunks)
         long = self.longest > 2 * CHUNK
         results = tf.cond(long, lambda: work(self._in_chunks), lambda: work(self._at_once))

@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import aligned
+from tfops._core.indexing import aligned, with_shape
 
 
 def has_spare_row() -> bool:
@@ -42,7 +42,7 @@ def real_slots(rows: tf.RaggedTensor) -> tf.Tensor:
 def where_real(real: tf.Tensor, x: tf.Tensor, other: Any = None) -> tf.Tensor:
     """`x` in the slots that are `real`, and `other`, or zeros, in the rest."""
     other = tf.zeros([], x.dtype) if other is None else tf.cast(other, x.dtype)
-    return tf.ensure_shape(tf.where(aligned(real, x.shape.rank), x, other), x.shape)
+    return with_shape(tf.where(aligned(real, x.shape.rank), x, other), x.shape)
 
 
 def with_stand_ins(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.op import in_forward_mode
+from tfops._core.op import followed_forward
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,9 +83,12 @@ def one_call(*open_axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @functools.wraps(body)
         def run(*tensors: P.args, **options: P.kwargs) -> R:
-            # Forward mode fails on a graph that nested tapes have extended.
-            if not tf.executing_eagerly() or in_forward_mode(tensors):
+            if not tf.executing_eagerly():
                 return body(*tensors, **options)
+            # Forward mode fails on a graph that nested tapes have extended.
+            if mode.current().forward or followed_forward(tensors):
+                with mode.in_forward_mode():
+                    return body(*tensors, **options)
             try:
                 return graph(map(spec_of, tensors, open_axes), tensors, options)
             except tf.errors.InvalidArgumentError as error:

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfops._core import mode
+from tfops._core.indexing import with_shape
 from tfops._keras.base import BaseLayer
 from tfops._keras.forms import Form
 from tfops._keras.lost_masks import warn_if_mask_was_lost
@@ -109,7 +110,7 @@ class RowLayer(StepLayer):
     def _restore(self, outputs: Any, steps: Steps) -> Any:
         if not steps.spare:
             return outputs
-        return tf.ensure_shape(outputs[:-1], [steps.inputs.shape[0], *outputs.shape[1:]])
+        return with_shape(outputs[:-1], [steps.inputs.shape[0], *outputs.shape[1:]])
 
     def _ragged(self, *inputs: keras.KerasTensor) -> bool:
         return is_nested(inputs[0])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import ceil_div, on_host, sizes
+from tfops._core.indexing import ceil_div, gather, on_host, sizes
 from tfops._core.kernel import few_sizes, on_gpu
 from tfops._core.rows import lengths_of, runs, splits_of
 from tfops._core.spare_row import has_spare_row
@@ -109,7 +109,7 @@ def laid_out(x: tf.Tensor, indices: tf.Tensor, window: Window, filler: float = 0
     Then it is `dilation` pixels wide, so that the steps of a window lie one above the other.
     """
     extended = tf.concat([x, tf.constant(filler, x.dtype, [1, x.shape[1]])], 0)
-    return tf.gather(extended, on_host(tf.reshape)(indices, image_shape(indices, window)))
+    return gather(extended, on_host(tf.reshape)(indices, image_shape(indices, window)))
 
 
 @on_host
@@ -120,7 +120,7 @@ def image_shape(indices: tf.Tensor, window: Window) -> list[Any]:
 
 
 def picked(images: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-    return tf.gather(tf.reshape(images, [-1, images.shape[-1]]), indices)
+    return gather(tf.reshape(images, [-1, images.shape[-1]]), indices)
 
 
 def to_steps(d_cells: tf.Tensor, layout: Layout, window: Window) -> tf.Tensor:

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host
+from tfops._core.indexing import gather, on_host
 from tfops._core.op import Op
 from tfops._core.precision import widened
 from tfops._core.rows import checked_splits, innermost_splits, over_rows, row_of, slots_of
@@ -24,7 +24,7 @@ def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     row = row_of(splits, total)
     if not x.dtype.is_floating:
         return on_host(tf.gather)(x, row)
-    return Op(lambda x, row, _: tf.gather(x, row), _backward)(x, layout=(row, splits))
+    return Op(lambda x, row, _: gather(x, row), _backward)(x, layout=(row, splits))
 
 
 def _backward(g: tf.Tensor, x: tf.Tensor, row: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:

@@ -4,8 +4,8 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, scatter_sum, unless_finite
-from tfops._core.kernel import Gather, Source, kernel
+from tfops._core.indexing import gather, on_host, scatter_sum, unless_finite
+from tfops._core.kernel import Gather, Source, forward_mode, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, slots_of
@@ -50,11 +50,18 @@ def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: floa
         pooled = tf.cast(_divided(row_sums(widened(x), splits), splits, pool_type), x.dtype)
     # Not a `where`: ONNX makes that a product, which keeps the NaN of an empty row's maximum.
     empty = tf.fill([1, x.shape[1]], tf.constant(pad_value, x.dtype))
-    return Saving(tf.gather(tf.concat([pooled, empty], 0), _own_or_last(splits)), saved)
+    return Saving(gather(tf.concat([pooled, empty], 0), _own_or_last(splits)), saved)
 
 
 def _peaks(x: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    peaks = tf.math.unsorted_segment_max(x, row, rows)
+    if forward_mode():  # nested accumulators fail on a segment maximum, so average the winners
+        won = tf.equal(
+            x, tf.gather(tf.math.unsorted_segment_max(tf.stop_gradient(x), row, rows), row)
+        )
+        ties = gather(scatter_sum(tf.cast(won, x.dtype), row, rows), row)
+        peaks = scatter_sum(tf.where(won, x, 0) / tf.maximum(ties, 1), row, rows)
+    else:
+        peaks = tf.math.unsorted_segment_max(x, row, rows)
 
     def corrections() -> tf.Tensor:
         """The segment maximum may skip NaN, and never goes below the lowest finite number."""

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import kernel
+from tfops._core.indexing import sizes
+from tfops._core.kernel import forward_mode, kernel
 from tfops._core.op import Op
 from tfops._core.tracing import one_call
 
@@ -38,6 +39,10 @@ def _shuffle_planes(x: tf.Tensor, *, group: int, axis: int) -> tf.Tensor:
     """A gather of whole planes only copies them, which leaves nothing for a kernel to improve."""
 
     def permute(x: tf.Tensor, group: int) -> tf.Tensor:
+        if forward_mode():  # where nested accumulators fail on a gather's derivative
+            old = sizes(x)
+            x = tf.reshape(x, [*old[:axis], group, old[axis] // group, *old[axis + 1 :]])
+            return tf.reshape(tf.experimental.numpy.swapaxes(x, axis, axis + 1), old)
         order = np.arange(x.shape[axis], dtype="int32").reshape(group, -1).T.ravel()
         return tf.gather(x, order, axis=axis)
 

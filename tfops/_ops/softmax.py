@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from tfops._core.indexing import gather
 from tfops._core.kernel import Gather, Source, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
@@ -33,7 +34,7 @@ def _backward(
 
 def _shares(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
     [powers] = _powers.map([x, Gather(Source.of(peaks), row)])
-    return powers / tf.gather(row_sums(powers, splits), row)
+    return powers / gather(row_sums(powers, splits), row)
 
 
 @kernel()

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import ceil_div, on_host, unless_finite
+from tfops._core.indexing import ceil_div, gather, on_host, unless_finite
 from tfops._core.kernel import on_cpu, on_gpu
 from tfops._core.op import Op
 from tfops._core.precision import widened
@@ -161,7 +161,7 @@ def _first_slots(splits: tf.Tensor, count: tf.Tensor | int, total: tf.Tensor) ->
 
 def _pick(x: tf.Tensor, cells: tf.Tensor, *, pad_value: float) -> tf.Tensor:
     padding = tf.fill([x.shape[1]], tf.constant(pad_value, x.dtype))
-    return tf.gather(tf.concat([tf.reshape(x, [-1]), padding], 0), cells)
+    return gather(tf.concat([tf.reshape(x, [-1]), padding], 0), cells)
 
 
 def _put_back(g: tf.Tensor, x: tf.Tensor, cells: tf.Tensor, *, pad_value: float) -> tf.Tensor:

@@ -6,7 +6,7 @@ from separate ops, so a graph drops the one that nobody asked for.
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host
+from tfops._core.indexing import gather, on_host
 from tfops._core.kernel import Gather, Source
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
@@ -45,7 +45,7 @@ def _steps(x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, *, window: Window
     if x.shape[1] < MULTIPLY_FIRST * window.stride * filter.shape[2]:
         return products.of_windows(_gathered(x, [], read), filter, groups)
     terms = products.to_windows(Source.of(x).extended, products.transposed(filter, groups), groups)
-    terms = tf.gather(tf.reshape(terms, [-1, filter.shape[2]]), taps.products_read(read))
+    terms = gather(tf.reshape(terms, [-1, filter.shape[2]]), taps.products_read(read))
     return tf.cast(tf.reduce_sum(widened(terms), 1), x.dtype)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import Source, on_gpu
+from tfops._core.kernel import Source, straight
 from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
 from tfops._core.segments import Sums
@@ -138,8 +138,8 @@ def _added(xs: list[tf.Tensor], ys: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _repeat(step: Callable[..., Any], *state: Any, times: int) -> Any:
-    """A loop, so that tracing takes as long for any depth. On a GPU each turn would be a wait."""
-    if on_gpu():
+    """A loop, so that tracing takes as long for any depth."""
+    if straight():
         return functools.reduce(lambda last, _: step(*last), range(times), state)
 
     def any_length(x: tf.Tensor) -> tf.TensorShape:

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host
+from tfops._core.indexing import gather, on_host
 from tfops._core.op import Op
 from tfops._core.precision import widened
 from tfops._core.segments import Segments
@@ -15,7 +15,7 @@ from tfops._ops.tree.links import over_forest
 def take(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """Rows of `x`. The first index past its end reads zeros, and the next NaN."""
     extra = tf.constant([[0.0], [math.nan]], x.dtype) * tf.ones([x.shape[1]], x.dtype)
-    return tf.gather(tf.concat([x, extra], 0), indices)
+    return gather(tf.concat([x, extra], 0), indices)
 
 
 def rearranged(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:

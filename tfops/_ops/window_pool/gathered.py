@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core.indexing import on_host, unless_finite
-from tfops._core.kernel import Gather, Source, kernel
+from tfops._core.kernel import Gather, Source, forward_mode, kernel
 from tfops._core.op import Op, Saving
 from tfops._core.rows import slots_of
 from tfops._ops.window import Window, reads_of_outputs, reads_of_steps
@@ -67,7 +67,10 @@ def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
     beaten = tf.equal(windows, windows) & tf.not_equal(windows, peaks)
     candidates = tf.where(beaten, tf.constant(size, windows.dtype), places)
-    return [peaks, tf.stop_gradient(tf.reduce_min(candidates, 0))]
+    winners = tf.stop_gradient(tf.reduce_min(candidates, 0))
+    if forward_mode():  # where `reduce_max` would share the derivative among equals
+        peaks = tf.reduce_sum(tf.where(tf.equal(winners, places), windows, 0), 0)
+    return [peaks, winners]
 
 
 @kernel()

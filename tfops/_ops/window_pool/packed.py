@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfops._core.kernel import on_cpu
+from tfops._core.kernel import on_cpu, straight
 from tfops._core.op import Op, Saving
 from tfops._ops import column
 from tfops._ops.column import Layout, laid_out, picked, to_steps
@@ -38,7 +38,7 @@ def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
         nan, lowest = (tf.constant(value, x.dtype) for value in (math.nan, -math.inf))
         return tf.where(best == NAN, nan, tf.where(best == MINUS_INFINITY, lowest, slots))
 
-    peaks = tf.cond(ordinary, lambda: slots, with_extremes)
+    peaks = with_extremes() if straight() else tf.cond(ordinary, lambda: slots, with_extremes)
     return Saving(picked(peaks, layout.slot_of_output), [cells, slots, layout, ordinary])
 
 
