@@ -80,6 +80,8 @@ class PerStepMetric(keras.Metric):
         metric: A metric, its name, or a function. As in `compile`, `"accuracy"` picks the binary,
             sparse or categorical kind by the shapes.
         name: Defaults to that of `metric`.
+        ignore_class: Steps with this label don't count, as in Keras's sparse cross-entropy. Give it
+            the same value as the loss.
 
     Shapes:
         As for `PerStepLoss`.
@@ -90,8 +92,13 @@ class PerStepMetric(keras.Metric):
     0.667
     """
 
-    def __init__(self, metric: Any, name: str | None = None) -> None:
+    def __init__(
+        self, metric: Any, name: str | None = None, ignore_class: int | None = None
+    ) -> None:
         check_backend(self)
+        if ignore_class is not None:
+            ignore_class = checks.integer("ignore_class", ignore_class, -(2**63), 2**63 - 1)
+        self.ignore_class = ignore_class
         if isinstance(metric, str) and metric.lower() in ("accuracy", "acc"):
             given, inner = metric, keras.metrics.MeanMetricWrapper(_accuracy, name=metric)
         else:
@@ -105,7 +112,9 @@ class PerStepMetric(keras.Metric):
         self._given = None if given is inner else given
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        *flat, weights, real = _flatten(y_true, y_pred, sample_weight, self._scores_steps_alone)
+        *flat, weights, real = _flatten(
+            y_true, y_pred, sample_weight, self._scores_steps_alone, self.ignore_class
+        )
         if real is not None:
             weights = tf.cast(real, tf.int32) if weights is None else where_real(real, weights)
         if weights is not None and getattr(self.metric, "sparse_y_pred", False):
@@ -122,7 +131,7 @@ class PerStepMetric(keras.Metric):
     def get_config(self) -> dict[str, Any]:
         given = self.metric if self._given is None else self._given
         metric = given if isinstance(given, str) else keras.metrics.serialize(given)
-        return {"metric": metric, "name": self.name}
+        return {"metric": metric, "name": self.name, "ignore_class": self.ignore_class}
 
 
 def _instance(name: str, identifier: Any, get: Any) -> Any:
@@ -179,15 +188,19 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return keras.metrics.categorical_accuracy(y_true, y_pred)
 
 
-def _flatten(y_true: Any, y_pred: Any, sample_weight: Any, alone: bool) -> tuple[Any, ...]:
+def _flatten(
+    y_true: Any, y_pred: Any, sample_weight: Any, alone: bool, ignore_class: int | None = None
+) -> tuple[Any, ...]:
     """The labels, predictions and weights of the real steps, each as one batch, and None.
 
     Under XLA, if each step is scored `alone`, stand-ins follow, and the last says which are real.
     """
     y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
-    mask = mask_of(y_pred)
+    y_true, mask = checks.same_steps("y_true", y_true, y_pred, "`y_pred`"), mask_of(y_pred)
+    if ignore_class is not None:
+        mask = _without_class(mask, y_true, ignore_class)
     steps = Steps(y_pred, mask, keep_shapes=mask is not None)
-    y_true = steps.select(checks.same_steps("y_true", y_true, y_pred, "`y_pred`")).flat_values
+    y_true = steps.select(y_true).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)
     y_pred, real = steps.rows.flat_values, real_slots(steps.rows) if steps.spare else None
@@ -205,6 +218,24 @@ def _flatten(y_true: Any, y_pred: Any, sample_weight: Any, alone: bool) -> tuple
     if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
         y_true = y_true[:, None]
     return y_true, y_pred, sample_weight, real
+
+
+@on_host
+def _without_class(mask: Any, y_true: Any, ignored: int) -> Any:
+    """`mask`, or a new one, less the steps whose label is `ignored`."""
+    ragged = isinstance(y_true, tf.RaggedTensor)
+    labels = y_true.flat_values if ragged else y_true
+    step = labels.shape[1 if ragged else 2 :]
+    if step.as_list() not in ([], [1]):
+        raise ValueError(
+            "With `ignore_class`, `y_true` must hold one class for each step. "
+            f"Received: steps of shape {step}"
+        )
+    kept = tf.not_equal(tf.cast(labels[..., 0] if step.rank else labels, tf.float64), ignored)
+    if mask is not None:
+        mask = checks.same_steps("mask", mask, y_true, "`y_true`")
+        kept &= tf.cast(getattr(mask, "flat_values", mask), tf.bool)
+    return y_true.with_flat_values(kept) if ragged else kept
 
 
 def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:

@@ -5,12 +5,13 @@ import contextvars
 import enum
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from tfops._core.warn import warn
 
 
 class Target(enum.Enum):
@@ -199,9 +200,8 @@ def warn_if_compiled() -> None:
 
 @functools.cache
 def _warn_once() -> None:
-    warnings.warn(
+    warn(
         "tfops is working on ragged or masked rows inside a function that XLA compiles as a whole, "
         "so each batch with new lengths will compile again. Pass `jit_compile=False` to "
-        "`model.compile`, whose default is to compile on a GPU, or to your `tf.function`.",
-        stacklevel=2,
+        "`model.compile`, whose default is to compile on a GPU, or to your `tf.function`."
     )

@@ -1,10 +1,11 @@
 """Telling from its class that a layer is in the wrong wrapper, and what to use in its place."""
 
-import warnings
+import inspect
 
 import keras
 from keras import layers
 
+from tfops._core.warn import warn
 from tfops._keras.quirks.copying import is_graph
 from tfops._keras.quirks.sublayers import sublayers
 from tfops._keras.shapes import is_ragged
@@ -40,7 +41,8 @@ _READS_PADDING = (
 
 
 def check_for_on_padded(layer: keras.Layer) -> None:
-    if instead := _instead_of(layer):
+    follows = layer.supports_masking or "mask" in inspect.signature(layer.call).parameters
+    if (instead := _instead_of(layer)) and not follows:  # a subclass may
         raise ValueError(
             f"`layer` must follow a mask, or it takes the padding for real steps; use {instead}. "
             f"Received: the {type(layer).__name__} `{layer.name}`"
@@ -49,11 +51,10 @@ def check_for_on_padded(layer: keras.Layer) -> None:
 
 def warn_if_padding_is_read(layer: keras.Layer) -> None:
     if found := _padding_reader(layer):
-        warnings.warn(
+        warn(
             f"The {type(found).__name__} `{found.name}` in an OnPadded takes the padding for real "
             "steps, so a sequence's outputs depend on the longest sequence in its batch. Use a "
-            "layer of tfops in its place, outside the OnPadded. `tfops.check_rows` tests a model.",
-            stacklevel=2,
+            "layer of tfops in its place, outside the OnPadded. `tfops.check_rows` tests a model."
         )
 
 

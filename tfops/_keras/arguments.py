@@ -7,10 +7,12 @@ from typing import Any
 
 import keras
 
+from tfops._keras.lost_masks import ATTENTION
 from tfops._keras.quirks.masks import fit_masks, mask_keywords, masks_of
 from tfops._keras.quirks.patches import passing_masks
 from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.shapes import is_ragged, is_tensor
+from tfops._keras.wrapper import unwrapped
 
 
 def _has_tensor(x: Any) -> bool:
@@ -41,6 +43,17 @@ class Arguments:
                 if y is x and mask is not None:
                     return mask
         return masks_of(x, [None])[0]
+
+    def named(self, name: str) -> list[Any]:
+        """The tensors of one argument."""
+        return list(filter(is_tensor, keras.tree.flatten(self._values.get(name))))
+
+    def key_and_value(self) -> tuple[Any, Any] | None:
+        """For one of Keras's attention layers that was given both."""
+        if not isinstance(unwrapped(self._layer), ATTENTION):
+            return None
+        both = self.named("inputs")[:0:-1] or self.named("key") + self.named("value")
+        return (both[0], both[1]) if len(both) == 2 and both[0] is not both[1] else None
 
     def describe(self) -> str:
         """All that can decide the shapes of the outputs, other than the sizes of the inputs."""

@@ -3,14 +3,15 @@
 Only a Functional or Sequential model shows which layers come before another.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
+from tfops._core.warn import warn
 from tfops._keras.quirks.callers import running_models
 from tfops._keras.quirks.copying import first_call
+from tfops._keras.wrapper import unwrapped
 
 ATTENTION = (
     keras.layers.Attention,
@@ -20,6 +21,7 @@ ATTENTION = (
 
 
 def makes_mask(layer: Any) -> bool:
+    layer = unwrapped(layer)
     marked = getattr(layer, "mask_zero", False) or getattr(layer, "_makes_mask", False)
     return marked or isinstance(layer, keras.layers.Masking)
 
@@ -27,11 +29,10 @@ def makes_mask(layer: Any) -> bool:
 def warn_if_mask_was_lost(layer: keras.Layer) -> None:
     """Call this when `layer` is running on padded steps with no mask."""
     if source := next(filter(makes_mask, _before(layer)), None):
-        warnings.warn(
+        warn(
             f"`{layer.name}` got padded steps with no mask, so it takes the padding for real "
             f"steps. `{source.name}` made a mask, which a layer or an operator in between has "
-            f"dropped. Put `tfops.layers.ToRagged()` straight after `{source.name}`.",
-            stacklevel=2,
+            f"dropped. Put `tfops.layers.ToRagged()` straight after `{source.name}`."
         )
 
 
@@ -64,15 +65,19 @@ def _feeds(model: keras.Model, outside: list[Any]) -> dict[int, list[Any]]:
         last = makers.get(id(model.outputs[0])) if len(model.outputs) == 1 else None
         feeds = {id(model): [] if last is None else [last]}
         for operation, inputs, _ in calls:
-            inputs = inputs[:1] if isinstance(operation, ATTENTION) else inputs  # the query's steps
+            if isinstance(unwrapped(operation), ATTENTION):
+                inputs = inputs[:1]  # the query's steps
             feeds[id(operation)] = [makers[id(x)] for x in inputs if id(x) in makers]
             if isinstance(operation, keras.layers.InputLayer) and len(model.inputs) == 1:
                 feeds[id(operation)] = outside
     else:
         return {}
-    for inner in operations:
+    for outer in operations:
+        inner = unwrapped(outer)
+        feeds[id(inner)] = feeds[id(outer)]
         if isinstance(inner, keras.Model):
             feeds |= _feeds(inner, feeds[id(inner)])
+            feeds[id(outer)] = feeds[id(inner)]
     return feeds
 
 

@@ -4,27 +4,42 @@ Real tensors can't tell, since some other axis may happen to be as long. So the 
 symbolically, with the steps at other lengths.
 """
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-LENGTH, OTHER = 13, 11
+LENGTH, OTHER = 13, 101
 
 
-def outputs_with_steps(call: Callable[[int | None, int | None], Any]) -> list[bool]:
+class Axis(enum.Enum):
+    """What the second axis of an output is."""
+
+    FIXED = "there is none, or it has a fixed size"
+    STEPS = "the steps of the first argument"
+    OTHER_STEPS = "those of another"
+    NEW_STEPS = "some other number of steps"
+
+
+def second_axes(call: Callable[[int | None, int | None], Any]) -> list[Axis]:
     """`call(first, others)` gives the symbolic outputs for those lengths of the arguments."""
 
-    def second_axes(first: int | None, others: int | None) -> list[Any]:
+    def sizes(first: int | None, others: int | None) -> list[Any]:
         shapes = (y.shape for y in keras.tree.flatten(call(first, others)))
         return [shape[1] if len(shape) > 1 else 0 for shape in shapes]
 
-    varying = [n is None for n in second_axes(None, None)]
+    varying = [n is None for n in sizes(None, None)]
+    found: list[Any] = [None] * len(varying)
     for others in (OTHER, LENGTH) if any(varying) else ():
         try:
-            found = second_axes(LENGTH, others)
+            found = sizes(LENGTH, others)
+            break
         except (ValueError, tf.errors.InvalidArgumentError):
             continue  # the layer wants equal lengths, or longer rows
-        return [varies and n in (LENGTH, None) for varies, n in zip(varying, found, strict=True)]
-    return varying
+    kinds = {None: Axis.STEPS, LENGTH: Axis.STEPS, OTHER: Axis.OTHER_STEPS}
+    return [
+        kinds.get(n, Axis.NEW_STEPS) if varies else Axis.FIXED
+        for varies, n in zip(varying, found, strict=True)
+    ]

@@ -1,5 +1,6 @@
 """Running a layer that wants padded input on ragged rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,20 +8,20 @@ import tensorflow as tf
 
 from tfops._core import checks, mode
 from tfops._core.indexing import first_rows, on_host
-from tfops._core.packing import Packing, SparePacking, as_rows, pad_rows, padding_mask
-from tfops._core.rows import lengths_of, outer_rows, with_innermost
+from tfops._core.packing import Packing, SparePacking, as_rows
+from tfops._core.rows import with_innermost
 from tfops._keras.advice import check_for_on_padded, warn_if_padding_is_read
 from tfops._keras.arguments import Arguments
 from tfops._keras.base import register
-from tfops._keras.probing import outputs_with_steps
+from tfops._keras.padded_arguments import padded_arguments
+from tfops._keras.probing import Axis, second_axes
 from tfops._keras.quirks.building import finish_building, fully_built
-from tfops._keras.quirks.masks import masks_of, with_mask
+from tfops._keras.quirks.masks import masks_of
 from tfops._keras.quirks.patches import passing_masks
 from tfops._keras.quirks.signatures import take_signatures
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.shapes import Shape, is_nested, is_ragged, last_open_axis, split_shape
 from tfops._keras.step_layer import StepLayer
-from tfops._keras.steps import Steps
 from tfops._keras.wrapper import Proxy, check_layer, unwrapped
 
 
@@ -32,12 +33,16 @@ class OnPadded(Proxy, StepLayer):
     padded at the end, and with a mask, which it must follow. The first call warns if it holds a
     Keras layer that is known not to. `tfops.check_rows` tests a model of your own.
 
+    Masked steps stay where they are if another argument may go with them step by step, such as an
+    `attention_mask`, a separate key, or an unmasked tensor of the same length.
+
     Args:
         layer: A layer or a model over `[rows, steps, features...]`.
 
     Shapes:
         An output that still has the steps of the first argument comes back in that argument's
-        form, and any other as it is. Nested rows run as one batch of their innermost rows.
+        form, and one of a fixed size as it is. Any other steps are an error. Nested rows run as
+        one batch of their innermost rows.
 
     >>> x = tf.RaggedTensor.from_row_lengths(tf.ones([3, 8]), [1, 2])
     >>> tfops.layers.OnPadded(keras.layers.LSTM(4, return_sequences=True))(x).shape
@@ -59,7 +64,7 @@ class OnPadded(Proxy, StepLayer):
         self.layer = layer
         self._reverses = _reverses(layer)
         self._looked_for_readers = False
-        self._probes: dict[str, tuple[bool, ...]] = {}
+        self._probes: dict[str, tuple[Axis, ...]] = {}
         self._has_steps = ()  # for each output of the latest call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,13 +82,10 @@ class OnPadded(Proxy, StepLayer):
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         given = Arguments(self, args, kwargs)
-        have_steps = self._probe(given)
+        have_steps = self._probe(given, lambda x: is_ragged(x) or given.mask(x) is not None)
         with mode.for_layer(given.training):
             steps = self._steps(given.first, given.mask(given.first))
-            padded = {id(given.first): _padded(steps)}
-            for x in given.tensors:
-                if id(x) not in padded:
-                    padded[id(x)] = _beside(steps, x, given.mask(x))
+            padded = padded_arguments(given, steps)
         outputs = given.call(lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1])
         real = padded[id(given.first)][1]
         if not self._looked_for_readers:
@@ -110,11 +112,21 @@ class OnPadded(Proxy, StepLayer):
         inside = any(x.activity_regularizer is not None for _, x in walk(self.layer))
         return not inside and super()._can_keep_shapes()
 
-    def _probe(self, given: Arguments) -> tuple[bool, ...]:
+    def _probe(self, given: Arguments, gets_padding: Callable[[Any], bool]) -> tuple[bool, ...]:
+        """For each output, whether it has the steps of the first argument."""
         if (key := given.describe()) not in self._probes:
-            self._probes[key] = tuple(outputs_with_steps(lambda *n: self._symbolically(given, *n)))
-        self._has_steps = found = self._probes[key]
-        return found
+            self._probes[key] = tuple(second_axes(lambda *n: self._symbolically(given, *n)))
+        axes, others = self._probes[key], [x for x in given.tensors if x is not given.first]
+        if (Axis.NEW_STEPS in axes and any(map(gets_padding, given.tensors))) or (
+            Axis.OTHER_STEPS in axes and any(map(gets_padding, others))
+        ):
+            raise ValueError(
+                "`layer` must keep the steps of its first argument, or give a result of a fixed "
+                "size; otherwise the padding can't be told from real steps. Received: the "
+                f"{type(self.layer).__name__} `{self.layer.name}`, which gives other steps"
+            )
+        self._has_steps = tuple(axis is Axis.STEPS for axis in axes)
+        return self._has_steps
 
     def _symbolically(self, given: Arguments, length: int | None, others: int | None) -> Any:
         """Call the layer with these numbers of steps in the first argument and in the others."""
@@ -141,7 +153,7 @@ class OnPadded(Proxy, StepLayer):
                 shape, ragged = (*outer[:-1], *y.shape[1:]), is_nested(given.first)
             return keras.KerasTensor(shape, y.dtype, ragged=ragged)
 
-        flat = list(map(restored, keras.tree.flatten(outputs), self._probe(given)))
+        flat = list(map(restored, keras.tree.flatten(outputs), self._probe(given, is_ragged)))
         return keras.tree.pack_sequence_as(outputs, flat)
 
     def compute_output_shape(self, *shapes: Any) -> Any:
@@ -157,49 +169,20 @@ def _padded_shape(x: Any, first: Any, steps: int | None = None) -> Shape:
     outer, step = split_shape(tuple(x.shape))
     if is_ragged(x) and len(outer) < len(split_shape(tuple(first.shape))[0]):
         return (None, *step)  # one value for each nested row
+    rows = x.shape[0] if len(split_shape(tuple(first.shape))[0]) == 2 and x.shape else None
     if x is first or is_ragged(x) or (len(x.shape) > 1 and outer[-1] is None):
-        return (None, steps, *step)
-    return (None, *x.shape[1:])
+        return (rows, steps, *step)
+    return (rows, *x.shape[1:])
 
 
 def _innermost(shapes: Any) -> Any:
     """Shapes without the outer levels of nested rows."""
-    return keras.tree.map_shape_structure(
-        lambda shape: (None, *shape[max(last_open_axis(shape), 1) :]), shapes
-    )
 
+    def inner(shape: Shape) -> Shape:
+        axis = last_open_axis(shape)
+        return (None, *shape[axis:]) if axis > 1 else shape
 
-def _padded(steps: Steps) -> tuple[tf.Tensor, tf.Tensor]:
-    """The real steps, padded at the end to the longest row or under XLA as before, and a mask."""
-    rows = steps.rows
-    if steps.spare:
-        width = tf.maximum(tf.shape(steps.inputs)[1], 1)
-        real = tf.range(width) < lengths_of(rows.row_splits)[:-1, None]
-    else:
-        real = padding_mask(rows, least=1)
-    return with_mask(pad_rows(rows.flat_values, real, spare=steps.spare), real), real
-
-
-def _beside(first: Steps, x: Any, mask: Any) -> tuple[Any, Any]:
-    """What the layer gets for a later argument, and its mask."""
-    levels = first.rows.ragged_rank
-    if not is_ragged(x) and mask is None and levels == 1:
-        return x, None
-    name, like = "arguments", "the first argument's outer levels"
-    if getattr(x, "ragged_rank", 1) < levels:  # it has no steps
-        return checks.same_steps(name, x, outer_rows(first.rows), like).flat_values, None
-    steps = Steps(x, mask, keep_shapes=first.spare)
-    rows = steps.rows
-    if levels > 1:
-        ends = checks.same_steps(name, outer_rows(rows), outer_rows(first.rows), like).flat_values
-        values = checks.after(ends, rows.flat_values)
-    elif rows.ragged_rank > 1:
-        raise ValueError(f"`{name}` must be nested as the first is. Received: shape {rows.shape}")
-    else:
-        message = f"`{name}` must have as many rows as the first. Received: {{}} for {{}}"
-        values = checks.same_sizes(rows.values, steps.row_count, first.row_count, message)
-    steps.rows = rows.with_flat_values(values)
-    return _padded(steps)
+    return keras.tree.map_shape_structure(inner, shapes)
 
 
 def _reverses(layer: keras.Layer) -> bool:

@@ -10,16 +10,18 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import beside, first_rows, on_host, sizes
 from tfops._core.spare_row import real_slots, with_stand_ins
+from tfops._core.warn import warn
 from tfops._keras.advice import check_for_per_step
 from tfops._keras.base import register
 from tfops._keras.lost_masks import makes_mask
 from tfops._keras.quirks.building import build_by_call
-from tfops._keras.quirks.masks import masks_of
+from tfops._keras.quirks.masks import mask_of, masks_of
 from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.step_layer import StepLayer
+from tfops._keras.steps import Steps
 from tfops._keras.stepwise import call_with_step_mask, takes_step_mask, treats_steps_alone
 from tfops._keras.wrapper import Wrapper, check_layer
 
@@ -30,6 +32,10 @@ _NO_STATISTICS = (
     keras.layers.Dense,
     keras.layers.Dropout,
     keras.layers.Multiply,
+)
+_MASK_IS_LOST = (
+    "`layer` must not make a mask of the steps, which would be lost; call it before the PerStep. "
+    "Received: the {} `{}`"
 )
 
 
@@ -60,11 +66,9 @@ class PerStep(Wrapper, StepLayer):
         super().__init__(**{"autocast": False, **kwargs})
         self.layer = check_layer(layer)
         self._takes_training = takes_training(layer)
-        if makes_mask(layer):
-            raise ValueError(
-                "`layer` must not make a mask, which would be lost; call it directly instead. "
-                f"Received: the {type(layer).__name__} `{layer.name}`"
-            )
+        self._looked_for_mask_makers = False
+        if makes_mask(layer) and not hasattr(layer, "_reads_rows"):
+            raise ValueError(_MASK_IS_LOST.format(type(layer).__name__, layer.name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1 or ("inputs" not in kwargs and not args):
@@ -98,7 +102,9 @@ class PerStep(Wrapper, StepLayer):
         passed = {"training": training} if training is not None and self._takes_training else {}
 
         def run(flat: list[tf.Tensor]) -> tf.Tensor:
-            return self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
+            outputs = self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
+            self._report_inner_mask(outputs, steps)
+            return outputs
 
         real = real_slots(steps.rows) if steps.spare else None
         if real is not None:
@@ -112,6 +118,21 @@ class PerStep(Wrapper, StepLayer):
         if steps.spare and same is not None and values.dtype.is_floating:  # XLA can't raise
             values += tf.cast(tf.where(same, 0.0, math.nan), values.dtype)
         return steps.restore(values)
+
+    def _report_inner_mask(self, outputs: tf.Tensor, steps: Steps) -> None:
+        """A mask of the steps would be lost. One within a step, as of its letters, is fine."""
+        if self._looked_for_mask_makers:
+            return
+        for maker in filter(makes_mask, (x for _, x in walk(self.layer))):
+            if hasattr(maker, "output"):  # which only a layer of a graph has
+                over_steps = len(maker.output.shape) == 2 and not hasattr(maker, "_reads_rows")
+            else:
+                over_steps = getattr(mask_of(outputs), "ndim", 0) == 1
+            if over_steps and steps.padded and steps.mask is None:
+                raise ValueError(_MASK_IS_LOST.format(type(maker).__name__, maker.name))
+            if over_steps:
+                warn(_MASK_IS_LOST.format(type(maker).__name__, maker.name))
+        self._looked_for_mask_makers = True
 
     def _can_keep_shapes(self) -> bool:
         return takes_step_mask(self.layer) and super()._can_keep_shapes()
