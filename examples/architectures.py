@@ -27,8 +27,8 @@ def dynamic_cnn(words: int, classes: int) -> keras.Model:
     ids = keras.Input((None,), dtype="int32", ragged=True, name="words")
     x = layers.Embedding(words, WIDTH)(ids)
     x = SequenceTopK(6)(SequenceConv(WIDTH, 5, activation="tanh")(x))
-    x = layers.Conv1D(WIDTH, 3, padding="same", activation="tanh")(x)  # each row has 6 steps now
-    x = layers.Flatten()(SequenceTopK(3)(x))
+    x = SequenceConv(WIDTH, 3, activation="tanh")(x)  # each row has at most 6 steps now
+    x = keras.ops.reshape(SequenceTopK(3)(x), (-1, 3 * WIDTH))
     return keras.Model(ids, layers.Dense(classes)(layers.Dropout(0.5)(x)))
 
 

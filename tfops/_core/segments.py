@@ -1,6 +1,5 @@
 """Sums over segments, by the fastest op that the place where they run allows."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -11,7 +10,6 @@ from tfops._core.rows import splits_of
 from tfops._core.sums import CHUNK, unsorted_row_sums
 
 Weights = tuple[tf.Tensor | None, ...]
-Sums = Callable[[tf.Tensor, Weights], list[tf.Tensor]]
 
 
 class Segments(NamedTuple):
@@ -27,15 +25,10 @@ class Segments(NamedTuple):
 
     def sums(self, x: tf.Tensor, *weights: tf.Tensor | None) -> list[tf.Tensor]:
         """For each of `weights`, which is `[items]` or None for ones: `[count, features]`."""
-        return self.with_sums(lambda sums: sums(x, weights))
-
-    def with_sums(self, work: Callable[[Sums], list[tf.Tensor]]) -> list[tf.Tensor]:
-        """`work(sums)`, for work with a loop: tf2onnx can't convert a `cond` inside one."""
         if mode.current().straight:
-            return work(self._in_chunks)
-        long = self.longest > 2 * CHUNK
-        results = tf.cond(long, lambda: work(self._in_chunks), lambda: work(self._at_once))
-        return tf.nest.flatten(results)
+            return self._in_chunks(x, weights)
+        ways = (lambda: self._in_chunks(x, weights), lambda: self._at_once(x, weights))
+        return tf.nest.flatten(tf.cond(self.longest > 2 * CHUNK, *ways))
 
     def _in_chunks(self, x: tf.Tensor, weights: Weights) -> list[tf.Tensor]:
         terms, layout = (x if w is None else w[:, None] * x for w in weights), self._sorted()

@@ -6,8 +6,10 @@ import tensorflow as tf
 
 from tfops._core.indexing import gather, on_host, scatter_sum, unless_finite
 from tfops._core.kernel import Gather, Source, forward_mode, kernel
+from tfops._core.maxima import row_maxima
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
+from tfops._core.quotients import over_counts
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, slots_of
 from tfops._core.sums import row_sums
 from tfops._core.tracing import shared
@@ -44,7 +46,7 @@ def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: floa
         pooled = Source.of(x).take(_ends(splits, pool_type))
     elif pool_type == "max":
         row = row_of(splits, tf.shape(x)[0])
-        pooled = tf.cast(_peaks(widened(x), row, tf.size(splits) - 1), x.dtype)
+        pooled = tf.cast(_peaks(widened(x), splits, row), x.dtype)
         saved = [row, tf.stop_gradient(pooled)]
     else:
         pooled = tf.cast(_divided(row_sums(widened(x), splits), splits, pool_type), x.dtype)
@@ -53,15 +55,14 @@ def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: floa
     return Saving(gather(tf.concat([pooled, empty], 0), _own_or_last(splits)), saved)
 
 
-def _peaks(x: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def _peaks(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    rows = tf.size(splits) - 1
     if forward_mode():  # nested accumulators fail on a segment maximum, so average the winners
-        won = tf.equal(
-            x, tf.gather(tf.math.unsorted_segment_max(tf.stop_gradient(x), row, rows), row)
-        )
+        won = tf.equal(x, tf.gather(row_maxima(tf.stop_gradient(x), splits, row), row))
         ties = gather(scatter_sum(tf.cast(won, x.dtype), row, rows), row)
         peaks = scatter_sum(tf.where(won, x, 0) / tf.maximum(ties, 1), row, rows)
     else:
-        peaks = tf.math.unsorted_segment_max(x, row, rows)
+        peaks = row_maxima(x, splits, row)
 
     def corrections() -> tf.Tensor:
         """The segment maximum may skip NaN, and never goes below the lowest finite number."""
@@ -109,5 +110,4 @@ def _row_if_picked(splits: tf.Tensor, total: tf.Tensor, pool_type: str) -> tf.Te
 def _divided(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> tf.Tensor:
     if pool_type == "sum":
         return x
-    lengths = tf.maximum(tf.cast(on_host(lengths_of)(splits), x.dtype), 1)[:, None]
-    return x / (lengths if pool_type == "average" else tf.sqrt(lengths))
+    return over_counts(x, on_host(lengths_of)(splits), 1 if pool_type == "average" else 0.5)

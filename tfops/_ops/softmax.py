@@ -2,11 +2,13 @@
 
 import tensorflow as tf
 
-from tfops._core.indexing import gather
+from tfops._core.indexing import gather, on_host
 from tfops._core.kernel import Gather, Source, kernel
+from tfops._core.maxima import row_maxima
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
-from tfops._core.rows import as_matrix, over_rows, row_of, with_features
+from tfops._core.quotients import reciprocal
+from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, with_features
 from tfops._core.sums import row_sums
 from tfops._core.tracing import shared
 
@@ -20,7 +22,7 @@ def softmax(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 @shared
 def _forward(x: tf.Tensor, splits: tf.Tensor) -> Saving:
     row = row_of(splits, tf.shape(x)[0])
-    peaks = tf.math.unsorted_segment_max(tf.stop_gradient(x), row, tf.size(splits) - 1)
+    peaks = row_maxima(tf.stop_gradient(x), splits, row)
     return Saving(_shares(x, splits, row, peaks), [row, peaks])
 
 
@@ -34,7 +36,10 @@ def _backward(
 
 def _shares(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
     [powers] = _powers.map([x, Gather(Source.of(peaks), row)])
-    return powers / gather(row_sums(powers, splits), row)
+    # An empty row's sum gets a 1, which keeps its reciprocal finite.
+    empty = tf.cast(on_host(lambda: tf.equal(lengths_of(splits), 0)[:, None])(), x.dtype)
+    sums = tf.add_n([row_sums(powers, splits), tf.tile(empty, [1, x.shape[1]])])
+    return powers * gather(reciprocal(sums), row)
 
 
 @kernel()

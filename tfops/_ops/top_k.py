@@ -116,8 +116,11 @@ def _ascending(ids: tf.Tensor) -> tf.Tensor:
 
 
 def _extended(keys: tf.Tensor) -> tf.Tensor:
-    # Not `tf.pad`, whose value TensorFlow 2.18's `vectorized_map` replaces with 0.
-    return tf.concat([keys, tf.constant(-math.inf, keys.dtype, [1, keys.shape[1]])], 0)
+    """The keys, and then a step that beats none of them."""
+    # Not `tf.pad`, whose value TensorFlow 2.18's `vectorized_map` replaces with 0. And -inf would
+    # ruin the range of a graph that is quantised.
+    lowest = tf.constant(-math.inf, keys.dtype) if on_cpu() else tf.reduce_min(keys)
+    return tf.concat([keys, tf.fill([1, keys.shape[1]], lowest)], 0)
 
 
 @on_host

@@ -9,6 +9,7 @@ from tfops._core.indexing import on_host
 from tfops._core.kernel import Source
 from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
+from tfops._core.quotients import over_counts
 from tfops._core.segments import Segments
 from tfops._core.tracing import one_call
 from tfops._ops.bias import add_bias
@@ -73,8 +74,9 @@ def _by_side(weight: tf.Tensor) -> tf.Tensor:
 @on_host
 def _sides(forest: Forest, inner: Inner) -> tuple[tf.Tensor, tf.Tensor]:
     """What each node counts for in its parent's left and right sums."""
-    leaves = tf.cast(tf.maximum(leaf_counts(forest), 1), inner.p.dtype)
-    share = (leaves / tf.gather(leaves, forest.parent))[:-1]
+    leaves = leaf_counts(forest)
+    whole = tf.maximum(tf.gather(leaves, forest.parent), leaves)  # a root is all of its own
+    share = over_counts(tf.cast(leaves[:-1], inner.p.dtype), whole[:-1])
     return share * (1 - inner.p), share * inner.p
 
 

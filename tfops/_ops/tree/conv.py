@@ -15,11 +15,12 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.kernel import Source, straight
+from tfops._core.kernel import Source, on_cpu
 from tfops._core.op import Op
 from tfops._core.precision import accumulator, widened
-from tfops._core.segments import Sums
+from tfops._core.segments import Segments
 from tfops._core.sums import outer_total
+from tfops._core.tracing import shared
 from tfops._ops.tree.forest import Forest
 from tfops._ops.tree.inner import Inner, inner_nodes, products
 from tfops._ops.tree.links import over_forest
@@ -109,15 +110,17 @@ def _to_children(d_plain: tf.Tensor, d_scaled: tf.Tensor, _: tf.Tensor, inner: I
 def _sum_levels(x: tf.Tensor, inner: Inner, *, levels: int, scale: int) -> list[tf.Tensor]:
     first = _sum_children(x, inner)
 
-    def all_levels(add_up: Sums) -> list[tf.Tensor]:
-        def deeper(level: tf.Tensor, sums: Any, totals: Any) -> Any:
-            sums = [add_up(y, (None,))[0] for y in sums]
-            return level + 1, sums, _added(totals, _weighted(sums, level / scale))
+    def deeper(level: tf.Tensor, sums: Any, totals: Any) -> Any:
+        sums = [_one_level_up(y, inner.inner_children) for y in sums]
+        return level + 1, sums, _added(totals, _weighted(sums, level / scale))
 
-        totals = _weighted(first, 1 / scale)
-        return _repeat(deeper, tf.constant(2, x.dtype), first, totals, times=levels - 1)[2]
+    totals = _weighted(first, 1 / scale)
+    return _repeat(deeper, tf.constant(2, x.dtype), first, totals, times=levels - 1)[2]
 
-    return inner.inner_children.with_sums(all_levels)
+
+@shared
+def _one_level_up(x: tf.Tensor, children: Segments) -> tf.Tensor:
+    return children.sums(x, None)[0]
 
 
 def _spread_levels(*arguments: Any, levels: int, scale: int) -> tf.Tensor:
@@ -138,8 +141,11 @@ def _added(xs: list[tf.Tensor], ys: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _repeat(step: Callable[..., Any], *state: Any, times: int) -> Any:
-    """A loop, so that tracing takes as long for any depth."""
-    if straight():
+    """On a CPU it is a loop, so that tracing takes as long for any depth.
+
+    A GPU would wait at each turn, and converters fail on the branches inside.
+    """
+    if not on_cpu():
         return functools.reduce(lambda last, _: step(*last), range(times), state)
 
     def any_length(x: tf.Tensor) -> tf.TensorShape:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfops._core.indexing import on_host, places_or_all
 from tfops._core.kernel import kernel
 from tfops._core.op import Op
+from tfops._core.quotients import over_counts
 from tfops._core.segments import Segments
 from tfops._core.sums import outer_total
 from tfops._ops.tree.forest import Forest, most_children
@@ -33,10 +34,10 @@ def inner_nodes(forest: Forest, dtype: tf.DType) -> Inner:
         tf.range(-count, 0), nodes, tf.size(forest.parent)
     )
     parent = tf.gather(number, above)
-    rank, gaps = (
-        tf.cast(x, dtype) for x in (forest.rank[:-1], tf.gather(forest.children, above) - 1)
+    gaps = tf.gather(forest.children, above) - 1
+    p = over_counts(
+        tf.cast(tf.where(gaps > 0, forest.rank[:-1], 1), dtype), tf.where(gaps > 0, gaps, 2)
     )
-    p = tf.where(gaps > 0, rank / tf.maximum(gaps, 1), tf.constant(0.5, dtype))
     order = forest.order[:-1]  # the spare slot has no parent, so it sorts last
     numbers = tf.gather(number, order)
     inner_order = tf.gather(numbers, places_or_all(numbers < count))

@@ -1,7 +1,5 @@
 """Moving features from node to node."""
 
-import math
-
 import tensorflow as tf
 
 from tfops._core.indexing import gather, on_host
@@ -14,8 +12,16 @@ from tfops._ops.tree.links import over_forest
 
 def take(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """Rows of `x`. The first index past its end reads zeros, and the next NaN."""
-    extra = tf.constant([[0.0], [math.nan]], x.dtype) * tf.ones([x.shape[1]], x.dtype)
-    return gather(tf.concat([x, extra], 0), indices)
+    count = tf.shape(x)[0]
+    poison = nan_where(
+        on_host(lambda: tf.stack([False, tf.reduce_any(indices > count)]))(), x.dtype
+    )
+    return gather(tf.concat([x, tf.tile(poison[:, None], [1, x.shape[1]])], 0), indices)
+
+
+def nan_where(flags: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """NaN or 0 for each flag. A constant NaN would ruin the ranges of a graph that is quantised."""
+    return tf.math.log(1 - 2 * tf.cast(flags, dtype))
 
 
 def rearranged(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,6 @@
 """Pooling the nodes of each tree, or of its parts."""
 
 import fractions
-import math
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +14,7 @@ from tfops._ops.pool import pool_rows
 from tfops._ops.tree.forest import Forest, ascending
 from tfops._ops.tree.jumping import depths_and_branches
 from tfops._ops.tree.links import over_forest
+from tfops._ops.tree.moves import nan_where
 
 POOL_TYPES = ("max", "sum", "average", "mean", "sqrt", "root", "three_way")
 TOP, LEFT, RIGHT = range(3)
@@ -48,7 +48,7 @@ def pool(
         pooled = _by_part(x, row, rows, members, 3, "max", pad_value)
     else:
         pooled = pool_rows(x, splits, pool_type=pool_type, pad_value=pad_value)
-    return pooled + tf.gather(tf.constant([[0.0], [math.nan]], x.dtype), _broken(forest, row, rows))
+    return pooled + nan_where(_broken(forest, row, rows), x.dtype)[:, None]
 
 
 @on_host
