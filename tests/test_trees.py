@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import inspect
 import pickle
+import tracemalloc
 from xml.etree import ElementTree
 
 import conllu
@@ -184,7 +185,7 @@ def test_from_heads_and_batch():
             r"`parents` must hold integers from 0 to 1.*2 at index 1",
         ),
         (lambda: trees.Tree([1], [-1]), r"`labels` must be strings.*1 at index 0"),
-        (lambda: trees.Tree("abc", [-1, 2, 1]), r"no cycle.*index 1"),
+        (lambda: trees.Tree("abc", [-1, 2, 1]), r"`parents` must have no cycle.*'b', at index 1"),
         (lambda: trees.from_heads("ab", [-1, 0]), r"`heads` must hold integers from 1 to 2, or 0"),
         (lambda: trees.from_heads("ab", ["2", "0"]), r"`heads` must hold integers.*'2'"),
         (lambda: trees.from_root(0, lambda n: [(n + 1) % 3], str), r"`children`.*cycle"),
@@ -192,7 +193,11 @@ def test_from_heads_and_batch():
         (lambda: trees.from_root(0, range, str, max_nodes=0), r"`max_nodes`.*=0"),
         (lambda: trees.from_heads("abc", [1, 1, 1]), r"spaCy's numbering.*`from_spacy`"),
         (lambda: trees.from_heads("abc", [2, 2, 2]), r"spaCy's numbering"),
-        (lambda: trees.from_heads("ab", [2, 1]), r"^A tree must have no cycle"),
+        (lambda: trees.from_heads("ab", [2, 1]), r"^`heads` must have no cycle. Received"),
+        (lambda: trees.from_heads("abcde", [2, 0, 4, 3, 2]), r"cycle. Received.*'c', at index 2"),
+        (lambda: trees.from_conllu(sentence("1\ta\t2\n2\tb\t1")), r"`sentence` must have no cyc"),
+        (lambda: trees.from_ast(ast.parse("x"), id), r"`label` must give a string.*at index 0"),
+        (lambda: having(x=["a", 1]), r"numbers or strings.*node 1 differs"),
         (lambda: trees.from_ast(ast.parse(""), "id"), r"`label` must be a function.*'id'"),
         (lambda: trees.from_nltk("(S x)"), r"`tree` must be an `nltk.Tree`.*str"),
         (lambda: trees.from_spacy(DOC[0]), r"`doc` must be a spaCy Doc or Span.*Token"),
@@ -232,6 +237,26 @@ def test_hashes_of_64_bits_stay_exact(make):
         trees.batch([having(x=hashes[0]), having(x=make([-1, 0]))], ["x"])
 
 
-def test_a_first_word_that_points_at_itself_is_reported():
-    with pytest.warns(UserWarning, match=r"2 roots.*spaCy's numbering.*`from_spacy`"):
-        assert trees.from_heads(["Eat", "it"], [0, 0]).parents == [-1, -1]
+def test_several_roots_are_a_forest_and_no_cause_for_a_warning():
+    assert trees.from_heads(["Eat", "it", "!"], [0, 1, 0]).parents == [-1, 0, -1]
+
+
+def test_text_takes_its_own_size_and_keeps_every_byte():
+    text = [b"x" * 20_000, b"a\0\0", *[b"b"] * 998]
+    tracemalloc.start()
+    tree, other = (trees.Tree("n" * 1000, [-1] * 1000, {"text": text}) for _ in range(2))
+    found = trees.batch([tree, other], ["text"])[2]
+    assert tree == other
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2e6  # as NumPy's strings, the feature alone is 20 MB
+    assert tree.features["text"] == text
+    assert found.to_list() == [text, text]
+    assert having(x=["a", "b"]) != having(x=["a", "b\0"])
+
+
+def test_a_batch_names_the_tree_whose_feature_has_changed():
+    tree = having(x=[1, 2])
+    tree.features["x"].append(3)
+    with pytest.raises(ValueError, match="3 for 2 labels, in tree 1"):
+        trees.batch([having(x=[1, 2]), tree], ["x"])

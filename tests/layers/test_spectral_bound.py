@@ -259,3 +259,14 @@ def test_a_file_of_keras_own_wrapper_points_to_the_recipe(tmp_path):
     old.save_weights(tmp_path / "old.weights.h5")
     with pytest.raises(ValueError, match=r"SpectralNormalization.*docs/porting.md"):
         new.load_weights(tmp_path / "old.weights.h5")
+
+
+@pytest.mark.parametrize("top", [1.03, 1.015])
+@pytest.mark.slow
+def test_the_largest_value_does_not_hide_behind_a_crowd(top):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        values = rng.permutation(np.concatenate([[top], np.ones(128), rng.random(127)]))
+        u = rng.standard_normal(256) / 16
+        result = tfops.raw.spectral_norm(np.diag(values).astype("float32"), u, u, tolerance=0.01)
+        assert top / result.sigma <= 1.01

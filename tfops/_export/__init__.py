@@ -14,6 +14,8 @@ from tfops._export.specs import input_specs
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.steps import unmasked_batches
 
+HALVES = (tf.float16, tf.bfloat16)
+
 
 class _Root(tf.Module):
     """The loaded object. `tf.Module` works these two out as properties, which aren't saved."""
@@ -89,6 +91,13 @@ def export_saved_model(
             "The export takes dense rows, though the model looks meant for ragged ones: it has no "
             "mask, or comes from `clone_model`, which forgets `ragged=True`. Pass "
             "`input_signature` with a `tf.RaggedTensorSpec`, or a `tf.TensorSpec` to keep them.",
+            stacklevel=2,
+        )
+    outputs = functions["serving_default"].structured_outputs
+    if halves := sorted(name for name, x in outputs.items() if x.dtype in HALVES):
+        warnings.warn(
+            f"The outputs {halves} are in half precision, which TensorFlow Serving can't write in "
+            'a REST response. To serve them there, end the model with `Identity(dtype="float32")`.',
             stacklevel=2,
         )
     # Tracking the model itself would make TensorFlow trace it again, on dense tensors.

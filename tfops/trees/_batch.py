@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfops.trees._tree import Tree, exact, feature
+from tfops.trees._features import as_array, exact, feature
+from tfops.trees._tree import Tree
 
 
 def batch(trees: Iterable[Tree], features: Sequence[str] = ()) -> tuple[tf.RaggedTensor, ...]:
@@ -46,9 +47,13 @@ def _joined(trees: list[Tree], name: str) -> tf.Tensor:
                 f"`features` must name what every tree has. Received: {name!r}, and tree {row} has "
                 f"{list(given)}"
             )
-        parts[row] = feature(name, given[name], len(tree))
+        try:  # again, since a list may have changed
+            parts[row] = feature(name, given[name], len(tree))
+        except ValueError as error:
+            raise ValueError(f"{error}, in tree {row}") from None
     parts = {row: x for row, x in parts.items() if len(x)} or parts  # an empty list has no type
-    kinds = {(np.shape(x)[1:], np.asarray(x).dtype.kind in "OUS"): row for row, x in parts.items()}
+    arrays = {row: as_array(x) for row, x in parts.items()}
+    kinds = {(x.shape[1:], x.dtype == object): row for row, x in arrays.items()}
     if len(kinds) > 1:
         found = (f"{'strings' if k[1] else 'numbers'} {k[0]} in tree {i}" for k, i in kinds.items())
         raise ValueError(
@@ -56,7 +61,7 @@ def _joined(trees: list[Tree], name: str) -> tf.Tensor:
             f"Received: {' and '.join(found)}"
         )
     values = list(parts.values()) or [[]]
-    joined = exact(name, np.concatenate(values), values)
+    joined = exact(name, np.concatenate(list(arrays.values()) or [np.zeros(0)]), values)
     if joined.dtype == np.uint64 or any(isinstance(x, np.ndarray) for x in values):
         return tf.constant(joined)
     return tf.constant(list(itertools.chain(*values)))

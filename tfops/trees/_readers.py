@@ -1,12 +1,11 @@
 """Reading the trees of parsers, none of which is imported."""
 
 import ast
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tfops._core import checks
-from tfops.trees._structure import check_no_cycle, indices
+from tfops.trees._structure import check_labels, check_no_cycle, indices, node_on_cycle
 from tfops.trees._tree import Tree
 
 _Node = TypeVar("_Node")
@@ -62,7 +61,7 @@ def from_root(
         else:
             ancestors.remove(id(node))
             path.pop()
-    return Tree(labels, parents, sources=sources)
+    return _read(labels, parents, sources)
 
 
 def from_ast(node: ast.AST, label: Label = None) -> Tree:
@@ -146,7 +145,7 @@ def from_spacy(doc: Any, label: Label = None) -> Tree:
         )
     place = {token.i: i for i, token in enumerate(tokens)}
     parents = [-1 if x.head.i == x.i else place.get(x.head.i, -1) for x in tokens]
-    return Tree(list(map(_or(label, lambda x: x.text), tokens)), parents, sources=tokens)
+    return _read(list(map(_or(label, lambda x: x.text), tokens)), parents, tokens)
 
 
 def from_conllu(sentence: Any, label: Label = None) -> Tree:
@@ -173,7 +172,9 @@ def from_conllu(sentence: Any, label: Label = None) -> Tree:
                 f"word's id. Received: id {word.get('id')!r} with the head {word.get('head')!r}"
             )
     labels = list(map(_or(label, lambda x: x["form"]), words))
-    return Tree(labels, [place[word["head"]] for word in words], sources=words)
+    parents = [place[word["head"]] for word in words]
+    check_no_cycle("sentence", parents, labels)
+    return _read(labels, parents, words)
 
 
 def from_heads(labels: Sequence[str], heads: Sequence[int]) -> Tree:
@@ -189,24 +190,26 @@ def from_heads(labels: Sequence[str], heads: Sequence[int]) -> Tree:
     """
     heads = indices("heads", heads, 0, len(labels))
     parents = [head - 1 for head in heads]
-    try:
-        check_no_cycle(parents)
-    except ValueError as error:
-        first = int(max(heads) == len(heads))  # the number of the first word, if not 0
-        if not any(head in (i + first, i + 1) for i, head in enumerate(heads)):
-            raise
-        raise ValueError(
-            "`heads` must count from 1 and give 0 for the root. A root that points at itself looks "
-            f"like spaCy's numbering, which `from_spacy` reads. {error}"
-        ) from None
-    if heads.count(0) > 1 and heads[0] == 0 and max(heads) < len(heads):
-        warnings.warn(
-            f"`heads` gives {heads.count(0)} roots, where CoNLL-U has one. A first word that "
-            "points at itself looks like spaCy's numbering, which `from_spacy` reads. For a "
-            "forest, use `Tree(labels, parents)`.",
-            stacklevel=2,
-        )
+    labels = list(labels)
+    if node_on_cycle(parents) is not None:
+        hint = " If a root points at itself, as in spaCy's numbering, use `from_spacy`."
+        check_no_cycle("heads", parents, labels, hint * _roots_point_at_themselves(heads))
     return Tree(labels, parents)
+
+
+def _roots_point_at_themselves(heads: list[int]) -> bool:
+    """Whether `heads` are a forest if read so, counting from 0 or from 1."""
+    return any(
+        node_on_cycle([-1 if head - first == i else head - first for i, head in enumerate(heads)])
+        is None
+        for first in (0, 1)
+        if first <= min(heads) and max(heads) < len(heads) + first
+    )
+
+
+def _read(labels: list[Any], parents: list[int], sources: list[Any]) -> Tree:
+    check_labels("`label` must give a string for each node", labels)
+    return Tree(labels, parents, sources=sources)
 
 
 def _or(label: Label, default: Callable[[Any], str]) -> Callable[[Any], str]:

@@ -1,6 +1,7 @@
 """Checking and walking a list of parents."""
 
 import numbers
+import reprlib
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
@@ -26,14 +27,32 @@ def indices(name: str, values: Iterable[Any], root: int, count: int) -> list[int
     return list(map(int, values))
 
 
-def check_no_cycle(parents: Sequence[int]) -> None:
+def node_on_cycle(parents: Sequence[int]) -> int | None:
     reached_from = [-1] * len(parents)
     for start in range(len(parents)):
         node = start
         while node >= 0 and reached_from[node] < 0:
             reached_from[node], node = start, parents[node]
         if node >= 0 and reached_from[node] == start:
-            raise ValueError(f"A tree must have no cycle. Received: one through index {node}")
+            return node
+    return None
+
+
+def check_no_cycle(
+    name: str, parents: Sequence[int], labels: Sequence[Any], hint: str = ""
+) -> None:
+    """`name` is the argument that the `parents` came from."""
+    if (node := node_on_cycle(parents)) is not None:
+        raise ValueError(
+            f"`{name}` must have no cycle.{hint} "
+            f"Received: one through {reprlib.repr(labels[node])}, at index {node}"
+        )
+
+
+def check_labels(rule: str, labels: Sequence[Any]) -> None:
+    for node, label in enumerate(labels):
+        if not isinstance(label, str):
+            raise TypeError(f"{rule}. Received: {reprlib.repr(label)} at index {node}")
 
 
 def preorder(parents: Sequence[int]) -> list[int]:

@@ -1,13 +1,13 @@
 """One tree, as plain lists."""
 
 import dataclasses
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfops.trees import _structure, _views
+from tfops.trees._features import as_array, feature
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,10 +42,8 @@ class Tree:
     def __post_init__(self) -> None:
         labels = list(self.labels)
         parents = _structure.indices("parents", self.parents, -1, len(labels))
-        for node, label in enumerate(labels):
-            if not isinstance(label, str):
-                raise TypeError(f"`labels` must be strings. Received: {label!r} at index {node}")
-        _structure.check_no_cycle(parents)
+        _structure.check_labels("`labels` must be strings", labels)
+        _structure.check_no_cycle("parents", parents, labels)
         if not isinstance(self.features, Mapping | None):
             raise TypeError(
                 f"`features` must map names to values. Received: a {type(self.features).__name__}"
@@ -87,7 +85,7 @@ class Tree:
         mine, theirs = self.features or {}, other.features or {}
         return self is other or (
             (self.labels, self.parents, mine.keys()) == (other.labels, other.parents, theirs.keys())
-            and all(np.array_equal(mine[name], theirs[name]) for name in mine)
+            and all(np.array_equal(as_array(mine[name]), as_array(theirs[name])) for name in mine)
         )
 
     def __repr__(self) -> str:
@@ -99,40 +97,3 @@ class Tree:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"features": {}, "sources": None, **state})
-
-
-def feature(name: Any, values: Any, count: int) -> Any:
-    """Check and copy a feature. An array or a tensor becomes an array, and anything else a list."""
-    if not isinstance(name, str):
-        raise TypeError(f"The names in `features` must be strings. Received: {name!r}")
-    try:
-        array = np.array(values)
-    except ValueError:  # vectors of unequal length
-        array = np.array(None)
-    is_text = array.dtype.kind in "OUS" and array.ndim > 0
-    if is_text:  # NumPy would turn numbers among strings into strings
-        is_text = all(isinstance(x, str | bytes) for x in np.array(values, object).flat)
-    if not (is_text or (array.dtype.kind in "biuf" and array.ndim > 0)):
-        raise ValueError(
-            f"`features[{name!r}]` must hold numbers or strings, with the same shape for each "
-            f"node. Received: {reprlib.repr(values)}"
-        )
-    _structure.check_length(f"features[{name!r}]", array, count)
-    return array if hasattr(values, "__array__") else exact(name, array, [values]).tolist()
-
-
-def exact(name: str, joined: np.ndarray, parts: list[Any]) -> np.ndarray:
-    """NumPy joins signed and unsigned 64-bit integers as floats. This keeps them integers."""
-    if joined.dtype != float or not joined.size:
-        return joined
-    whole = []
-    for x in (x for part in parts for x in np.array(part, object).flat):
-        if not isinstance(x, int | np.integer):
-            return joined
-        whole.append(int(x))
-    if min(whole) < 0 and max(whole) >= 2**63:
-        raise ValueError(
-            f"The integers of the feature {name!r} must fit one type of 64 bits. "
-            f"Received: {min(whole)} to {max(whole)}"
-        )
-    return np.array(whole, np.int64 if min(whole) < 0 else np.uint64).reshape(joined.shape)

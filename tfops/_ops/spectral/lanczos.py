@@ -14,6 +14,10 @@ from tfops._ops.spectral.vectors import Linear, dot, largest, loop, probe, unit
 
 STEPS = 12
 MOST_ROUNDS = 64
+# A small residual shows only that `u` is near some singular vector, so a larger value may still be
+# hiding behind a crowd of slightly smaller ones. Each round makes that about ten times less likely.
+LEAST_ROUNDS = 3
+LONG = 1024  # a longer `u` starts with less of each direction, and takes one round more
 
 
 def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
@@ -35,7 +39,9 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
         real = size > noise**2 * dot(image, image)
         return i + 1, tf.where(real, rest * tf.math.rsqrt(size), tf.zeros_like(q)), basis, images
 
-    def restart(u: tf.Tensor, last: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def restart(
+        u: tf.Tensor, last: tf.Tensor, owed: tf.Tensor, _: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
         empty = tf.zeros_like(u)[..., None, :] + tf.zeros([STEPS, 1], u.dtype)
         *_, basis, images = loop(lambda *_: True, extend, (tf.constant(0), u, empty, empty), STEPS)
         within = tf.matmul(basis, images, transpose_b=True)
@@ -48,7 +54,8 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
         far = size > max(tolerance / 4, noise)
         if may_round_products(u.dtype):  # then the residual stops falling, at their noise
             far &= (size > TENSOR_FLOAT_32) | (size < last / 2)
-        return u, size, tf.reduce_any(far)
+        return u, size, owed - 1, tf.reduce_any(far) | (owed > 1)
 
-    start = (u, tf.ones_like(u[..., :1]), tf.constant(True))
+    least = LEAST_ROUNDS + tf.cast(tf.shape(u)[-1] > LONG, tf.int32)
+    start = (u, tf.ones_like(u[..., :1]), least, tf.constant(True))
     return loop(lambda *state: state[-1], restart, start, MOST_ROUNDS)[0]
