@@ -13,11 +13,21 @@ def row_maxima(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     An empty row gets any value. TensorFlow's is the lowest number, which would ruin the range of a
     tensor that is quantised, so a graph that may be converted gives such a row a step of zeros.
     """
-    rows = tf.size(splits) - 1
-    if not mode.current().portable:
+    rows, now = tf.size(splits) - 1, mode.current()
+
+    def as_they_are() -> tf.Tensor:
         return tf.math.unsorted_segment_max(x, row, rows)
-    filled = tf.pad(x, [[0, rows + 1], [0, 0]])
-    return tf.math.unsorted_segment_max(filled, _with_fillers(splits, row), rows + 1)[:-1]
+
+    def filled() -> tf.Tensor:
+        steps = tf.pad(x, [[0, rows + 1], [0, 0]])
+        return tf.math.unsorted_segment_max(steps, _with_fillers(splits, row), rows + 1)[:-1]
+
+    if not now.portable:
+        return as_they_are()
+    if now.straight:
+        return filled()
+    maxima = tf.cond(tf.reduce_all(lengths_of(splits) > 0), as_they_are, filled)  # to save the copy
+    return tf.reshape(maxima, [rows, x.shape[1]])
 
 
 @on_host
