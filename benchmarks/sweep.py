@@ -45,6 +45,19 @@ POOLS = {
     ),
     "top 4": (lambda: layers.SequenceTopK(4), lambda: keras.layers.Lambda(dense_top_4)),
 }
+# Each takes the number of features, and gives our layer and Keras's.
+SPEECH = {
+    "transpose, size 4, stride 2": lambda n: (
+        layers.SequenceConvTranspose(n, 4, 2),
+        keras.layers.Conv1DTranspose(n, 4, 2, "same"),
+    ),
+    "transpose, size 3": lambda n: (
+        layers.SequenceConvTranspose(n, 3),
+        keras.layers.Conv1DTranspose(n, 3, 1, "same"),
+    ),
+    "upsampling": lambda _: (layers.SequenceUpSampling(), keras.layers.UpSampling1D()),
+    "group norm": lambda _: (layers.SequenceGroupNorm(4), keras.layers.GroupNormalization(4)),
+}
 TREES = {
     "TreeConv, depth 2": lambda units: layers.TreeConv(units, activation="relu"),
     "TreeConv, depth 4": lambda units: layers.TreeConv(units, max_depth=4, activation="relu"),
@@ -78,7 +91,7 @@ def in_torch(name: str, *arguments: Any) -> Callable[[], Any]:
 
 
 def on_rows(
-    ours: keras.Layer, theirs: keras.Layer, torch: Callable[..., Any], shape: tuple[int, int, int]
+    ours: keras.Layer, theirs: keras.Layer, torch: Any, shape: tuple[int, int, int]
 ) -> dict[str, Callable[[bool], Stream]]:
     """Our batches have new lengths each time. The rivals have one dense batch of the same size."""
     rows, length, features = shape
@@ -122,6 +135,17 @@ def pools(_: int) -> Iterator[Case]:
             torch = partial(in_torch, "pool", name, *shape)
             label = f"{name}, {features} features, rows of {length}"
             yield Case(name.capitalize(), label, on_rows(ours(), theirs(), torch, shape))
+
+
+def speech(_: int) -> Iterator[Case]:
+    for name, make in SPEECH.items():
+        for features, length in [(16, 2000), (64, 20), (128, 200), (256, 500)]:
+            shape = (max(1_000_000 // features // length, 1), length, features)
+            contenders = on_rows(*make(features), None, shape)
+            del contenders["PyTorch"]
+            yield Case(
+                name.capitalize(), f"{name}, {features} features, rows of {length}", contenders
+            )
 
 
 def on_trees(
@@ -200,7 +224,7 @@ COLUMNS = [
     "Inference",
     "Compiled over default",
 ]
-SWEEPS = {"convolutions": convolutions, "pools": pools, "trees": trees}
+SWEEPS = {"convolutions": convolutions, "pools": pools, "speech": speech, "trees": trees}
 
 
 def summarise(results: dict[str, list[list[float]]], columns: list[str]) -> None:

@@ -28,7 +28,7 @@ def dynamic_cnn(words: int, classes: int) -> keras.Model:
     x = layers.Embedding(words, WIDTH)(ids)
     x = SequenceTopK(6)(SequenceConv(WIDTH, 5, activation="tanh")(x))
     x = SequenceConv(WIDTH, 3, activation="tanh")(x)  # each row has at most 6 steps now
-    x = keras.ops.reshape(SequenceTopK(3)(x), (-1, 3 * WIDTH))
+    x = layers.Flatten()(SequenceTopK(3)(x))
     return keras.Model(ids, layers.Dense(classes)(layers.Dropout(0.5)(x)))
 
 

@@ -45,7 +45,11 @@ def sequence_conv(
     dilation=1,
     padding=None,
     groups=1,
+    initial_state=None,
 ):
+    if initial_state is not None:
+        rows = [np.concatenate(pair) for pair in zip(initial_state, x, strict=True)]
+        return sequence_conv(rows, filter, None, context_length, 0, 1, dilation, "valid", groups)
     span = (context_length - 1) * dilation + 1
     up = max(0, -context_start)
 
@@ -238,3 +242,40 @@ def reshape(x, shape):
     if isinstance(x, list) and len(result) == len(values):
         return np.split(result, np.cumsum([len(row) for row in x])[:-1])
     return result
+
+
+def _cut(rows, like):
+    return rows if like is None else [y[: len(z)] for y, z in zip(rows, like, strict=True)]
+
+
+def sequence_conv_transpose(x, filter, like=None, strides=1, dilation=1):
+    before, rows = max((len(filter) - 1) * dilation + 1 - strides, 0) // 2, []
+    for row in x:
+        rows.append(np.zeros((len(row) * strides, filter.shape[1])))
+        for t, k in np.ndindex(len(row), len(filter)):
+            if 0 <= (j := t * strides + k * dilation - before) < len(rows[-1]):
+                rows[-1][j] += filter[k] @ row[t]
+    return _cut(rows, like)
+
+
+def sequence_up_sampling(x, size=2, like=None):
+    return _cut([np.repeat(row, size, 0) for row in x], like)
+
+
+def sequence_group_norm(x, gamma, beta, groups, epsilon=1e-3):
+    def normalised(part):
+        return (part - part.mean()) / np.sqrt(part.var() + epsilon) if len(part) else part
+
+    rows = [np.concatenate([normalised(y) for y in np.split(row, groups, -1)], -1) for row in x]
+    return [row * gamma + beta for row in rows]
+
+
+def sequence_gather(x, indices):
+    rows = [np.concatenate([row, np.zeros((1, row.shape[1]))]) for row in x]
+    return [row[picks] for row, picks in zip(rows, indices, strict=True)]
+
+
+def sequence_nest(x, ids):
+    """The innermost rows, in order."""
+    pairs = zip(x, ids, strict=True)
+    return [row[own == i] for row, own in pairs for i in range(own.max(initial=-1) + 1)]

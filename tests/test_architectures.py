@@ -10,7 +10,10 @@ from examples.architectures import MODELS, document_cnn, lstm_tagger
 from tests.axes import added, only
 from tests.helpers import assert_close, plain
 
-pytestmark = pytest.mark.usefixtures("op_by_op")
+pytestmark = [
+    pytest.mark.usefixtures("op_by_op"),
+    pytest.mark.filterwarnings("ignore:Layer .flatten.*does not support masking"),
+]
 
 WORDS = tf.ragged.constant([[4, 1, 7, 2, 2, 5, 1, 3, 6], [], [3, 9], [8]])
 UNSEEN = tf.ragged.constant([[], [5] * 20, [1, 2, 3], [], [6]])

@@ -44,6 +44,12 @@ CASES = {
     "window_mean": on_rows(lambda: L.SequenceWindowPool(3, 2, "same", pool_type="mean")),
     "top_1": on_rows(lambda: L.SequenceTopK(1)),
     "top_k": on_rows(lambda: L.SequenceTopK(3)),
+    "transpose": on_rows(lambda: L.SequenceConvTranspose(4, 3, 2)),
+    "up": on_rows(L.SequenceUpSampling),
+    "group_norm": on_rows(lambda: L.SequenceGroupNorm(2)),
+    "gather": on_trees(L.SequenceGather),
+    "nest": lambda x, parents: L.SequencePool()(L.SequenceNest()([x, L.SequencePositions()(x)])),
+    "streaming": lambda x, parents: L.SequenceConv(4, 3, padding="causal", return_state=True)(x)[0],
     "softmax": on_rows(L.SequenceSoftmax),
     "expand": lambda x, parents: L.SequenceExpand()([L.SequencePool("first")(x), x]),
     "positions": lambda x, parents: L.PerStep(keras.layers.Embedding(300, 2))(

@@ -111,6 +111,31 @@ SAMPLES = [
         "window_pool", lambda: layers.SequenceWindowPool(3, 2, "same", pool_type="mean"), RAGGED
     ),
     Sample("top_k", lambda: layers.SequenceTopK(2, pad_value=-1.0), RAGGED),
+    Sample(
+        "conv_transpose", lambda: layers.SequenceConvTranspose(3, 3, 2, activation="tanh"), RAGGED
+    ),
+    Sample(
+        "up_sampling",
+        layers.SequenceUpSampling,
+        RAGGED,
+        join=lambda x: [layers.SequenceWindowPool(2, padding="same")(x), x],
+        raw_calls=2,
+    ),
+    Sample("group_norm", lambda: layers.SequenceGroupNorm(2, gamma_regularizer="l2"), RAGGED),
+    Sample(
+        "gather",
+        layers.SequenceGather,
+        RAGGED,
+        join=lambda x: [x, layers.SequencePositions()(x)],
+        raw_calls=2,
+    ),
+    Sample(
+        "nest",
+        layers.SequenceNest,
+        RAGGED,
+        join=lambda x: [x, layers.SequencePositions()(x)],
+        raw_calls=2,
+    ),
     Sample("softmax", layers.SequenceSoftmax, RAGGED),
     Sample(
         "expand",
@@ -206,6 +231,13 @@ BAD_LAYERS = [
         lambda: layers.SequenceConv(3, 2, groups=3)(RAGGED),
         r"`groups` must divide the feat.*3 for 4",
     ),
+    (lambda: layers.SequenceConv(2, 3, return_state=True), r"`return_state`.*'causal'.*'same'"),
+    (lambda: layers.SequenceConvTranspose(2, 3, 0), r"`strides`.*=0"),
+    (lambda: layers.SequenceUpSampling()([RAGGED] * 3), r"called on x or \[x, like\]"),
+    (lambda: layers.SequenceGroupNorm()(RAGGED), r"`groups` must divide the channels.*32 for 4"),
+    (lambda: layers.SequenceGather()(RAGGED), r"called on \[x, indices\]"),
+    (lambda: layers.SequenceNest()(RAGGED), r"called on \[x, ids\]"),
+    (lambda: layers.ToRagged()(_padded(2, 3, 4)), r"mask=attention_mask"),
     (lambda: layers.SequenceWindowPool(0), r"`pool_size`.*=0"),
     (lambda: layers.SequenceWindowPool(padding="causal"), r"`padding` must be one of.*causal"),
     (lambda: layers.SequenceWindowPool(pool_type="sum"), r"`pool_type`.*sum"),

@@ -70,6 +70,8 @@ class Call:
             "padding_data": 0,
             "bias": 0,
             "combination": 0,
+            "gamma": 0,
+            "beta": 0,
             "nodes_vector": 2,
             "edge_set": 2,
         }
@@ -160,6 +162,9 @@ CODING = {
 }
 SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
 CONV_POOL = {"x": rows([3, 0, 4], 2), "filter": normal(6, 3), "bias": normal(3)}
+STREAM = {**SEQUENCES, "filter": normal(6, 3), "initial_state": normal(5, 4, 2)}
+UP, LIKE = {**SEQUENCES, "filter": normal(5, 3, 2)}, rows([7, 0, 3, 11, 0], 1)
+NORM = {"x": rows([3, 0, 1, 4], 4), "gamma": normal(4), "beta": normal(4, seed=1)}
 
 
 def _tanh(x):
@@ -202,6 +207,21 @@ SAMPLES = [
     Call("sequence_conv_pool", "tanh", CONV_POOL, {"activation": _tanh, "pad_value": -2.0}),
     Call("sequence_top_k", "three", SEQUENCES, {"k": 3, "pad_value": -2.0}),
     Call("sequence_softmax", "steps", SEQUENCES),
+    Call("sequence_conv", "state", STREAM, {"padding": "causal", "dilation": 2}),
+    Call("sequence_conv_transpose", "cut", {**UP, "like": LIKE}, {"strides": 3}, ("like",)),
+    Call("sequence_conv_transpose", "dilated", UP, {"dilation": 2}),
+    Call("sequence_up_sampling", "cut", {**SEQUENCES, "like": LIKE}, {"size": 3}, ("like",)),
+    Call("sequence_group_norm", "halves", NORM, {"groups": 2}),
+    Call(
+        "sequence_gather",
+        "rows",
+        {**SEQUENCES, "indices": id_rows([2, -1, 2, 0], [-1], [], [3], [])},
+    ),
+    Call(
+        "sequence_nest",
+        "words",
+        {**SEQUENCES, "ids": id_rows([0, -1, 0], [], [-1], [1, 1, 3, -1], [])},
+    ),
     Call("sequence_expand", "rows", {"x": normal(5, 3), "y": SEQUENCES["x"]}, constants=("y",)),
     *(
         Call("sequence_pool", kind, SEQUENCES, {"pool_type": kind, "pad_value": -2.0})
@@ -223,6 +243,9 @@ REPEATS = {
     "spectral_norm": ("middle", "last", "axes", "tolerance"),
     "sequence_conv": ("strided", "valid", "same", "widening"),
     "sequence_conv_pool": ("tanh",),
+    "sequence_conv_transpose": ("dilated",),
+    "sequence_up_sampling": ("cut",),
+    "sequence_nest": ("words",),
     "sequence_pool": ("sum", "sqrt", "last"),
     "ragged_tree_conv": ("paper",),
     "tree_pool": ("root",),
@@ -265,7 +288,28 @@ WINDOWS, TOP, EXPAND = "sequence_window_pool-max", "sequence_top_k-three", "sequ
 CODES, PARTS, DOWN = "tree_coding-forest", "tree_pool-parts", "tree_parent-forest"
 
 # These show in the shapes, dtypes or options, and so raise while tracing.
+STATE, GROW, PICK = "sequence_conv-state", "sequence_conv_transpose-cut", "sequence_gather-rows"
+NEST, HALVES = "sequence_nest-words", "sequence_group_norm-halves"
 BAD_ARGUMENTS = [
+    bad(STATE, "not-causal", r"`initial_state` need `padding='causal'`.*'same'", padding="same"),
+    bad(
+        STATE,
+        "state",
+        r"`initial_state` must have shape.*4, 2\].*\(5, 2, 2\)",
+        initial_state=normal(5, 2, 2),
+    ),
+    bad(
+        GROW,
+        "filter",
+        r"`filter` must have shape \[size, filters, features",
+        filter=normal(3, 2, 3),
+    ),
+    bad(GROW, "dense", r"`like` must be a `tf.RaggedTensor`", TypeError, like=normal(5, 3)),
+    bad("sequence_up_sampling-cut", "size", r"`size` must be an integer from 1", size=0),
+    bad(HALVES, "groups", r"`groups` must divide the channels.*3 for 4", groups=3),
+    bad(HALVES, "gamma", r"`gamma` must have shape \[channels\], here \[4\]", gamma=normal(2)),
+    bad(PICK, "floats", r"`indices` must hold signed integers", TypeError, indices=rows([1] * 5)),
+    bad(NEST, "vectors", r"`ids` must have one integer for each step", ids=SEQUENCES["x"]),
     bad(SPECTRAL, "rank", r"`weight` must have rank 2.*\(3,\)", weight=normal(3)),
     bad(SPECTRAL, "empty", r"`weight`.*not be empty", weight=normal(3, 0)),
     bad(
@@ -475,6 +519,39 @@ BAD_TREES = [
 
 # These may show only when the graph runs.
 BAD_VALUES = [
+    bad(
+        STATE,
+        "states",
+        r"`initial_state` must have an entry.*4\W+for\W+5",
+        initial_state=normal(4, 4, 2),
+    ),
+    bad(
+        GROW,
+        "lengths",
+        r"`like`'s over 3.*row\W+3\W+has\W+4\W+steps.*9",
+        like=rows([7, 0, 3, 9, 0], 1),
+    ),
+    bad(GROW, "rows", r"`like` must have as many rows as `x`", like=rows([7, 0, 3, 11], 1)),
+    bad(
+        PICK,
+        "beyond",
+        r"row\W+2\W+has the index\W+1\W+for its\W+1",
+        indices=id_rows([], [], [1], [], []),
+    ),
+    bad(PICK, "below", r"row\W+0\W+has the index\W+2", indices=id_rows([-2], [], [], [], [])),
+    bad(PICK, "huge", r"`indices` must count", indices=id_rows([2**32], [], [], [], [])),
+    bad(
+        NEST,
+        "falls",
+        r"never fall.*row\W+3\W+has the id\W+0\W+after\W+1",
+        ids=id_rows([2] * 3, [], [0], [1, -1, 0, 0], []),
+    ),
+    bad(
+        NEST, "below", r"`ids` must be from 0.*row\W+2", ids=id_rows([0] * 3, [], [-2], [0] * 4, [])
+    ),
+    bad(
+        NEST, "many", r"`ids` must make at most", ids=id_rows([2**24 - 1] * 3, [], [5], [0] * 4, [])
+    ),
     *BAD_TREES,
     bad(
         TREE,

@@ -134,6 +134,11 @@ MODELS = {
     "pools": chain(L.SequenceSoftmax, L.SequenceWindowPool, lambda: L.SequenceTopK(2)),
     "on_padded": chain(lambda: L.OnPadded(K.Identity()), L.ToPadded),
     "masked": chain(conv(strides=2), per_step(K.LayerNormalization), L.ToRagged, mask_zero=True),
+    "up": chain(
+        lambda: L.SequenceGroupNorm(2),
+        lambda: L.SequenceConvTranspose(4, 3, 2),
+        L.SequenceUpSampling,
+    ),
     "reshape": chain(lambda: L.RaggedReshape((2, 2))),
     "trees": lambda: trees(keras.Input((None,), dtype="int32", ragged=True)),
     "edges": lambda: trees(keras.Input((None, 2), dtype="int32")),

@@ -79,7 +79,8 @@ def test_every_op_has_samples_and_bad_calls():
 def test_output(call, ints):
     leaves = call.leaves(ints=ints)
     result = call(*leaves)
-    assert_close(result, call.reference(*leaves), 1e-12)
+    innermost = result.values if getattr(result, "ragged_rank", 0) > 1 else result
+    assert_close(innermost, call.reference(*leaves), 1e-12)
     if isinstance(result, tf.RaggedTensor):
         assert result.row_splits.dtype == ints
 

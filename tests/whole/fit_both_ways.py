@@ -50,7 +50,12 @@ def balanced(labels, logits):
 
 
 def own_loss(x):
-    return L.SequenceConv(3, 2)(x)
+    down = L.SequenceGroupNorm(2)(L.SequenceUpSampling()(L.SequenceWindowPool(1, 4)(x)))
+    y = L.SequenceGather()([x, L.SequencePositions()(x)])
+    y, state = L.SequenceConv(4, 2, padding="causal", return_state=True)(y)
+    y = L.SequenceConv(4, 2, padding="causal")(y, initial_state=state)
+    y = L.PerStep(K.Add())([y, L.SequenceExpand()([L.SequencePool()(down), y])])
+    return L.SequenceConvTranspose(3, 3, 2)([L.SequenceConv(3, 2, strides=2)(y), y])
 
 
 def trained(body, jit_compile):

@@ -57,6 +57,14 @@ LAYERS = {
     "conv_padding": conv(3, 3, strides=2, context_start=-2, padding_trainable=True),
     "depthwise": conv(4, 3, strides=2, groups=4),
     "conv_pool": lambda: L.SequenceConvPool(3, 2, strides=2, activation="gelu", pad_value=2.0),
+    "transpose": lambda: L.SequenceConvTranspose(3, 3, 2),
+    "transpose_in_place": lambda: L.SequenceConvTranspose(3, 2),
+    "transpose_cut": lambda: L.SequenceConvTranspose(3, 4, 3),
+    "up": lambda: L.SequenceUpSampling(3),
+    "up_cut": lambda: L.SequenceUpSampling(3),
+    "group_norm": lambda: L.SequenceGroupNorm(2),
+    "gather": L.SequenceGather,
+    "state": conv(3, 3, padding="causal", return_state=True),
     "spectral": lambda: L.SpectralNorm(L.SequenceConv(3, 2, strides=2)),
     "window_max": lambda: L.SequenceWindowPool(3, 2, "same"),
     "window_mean": lambda: L.SequenceWindowPool(3, 2, pool_type="mean"),
@@ -69,7 +77,7 @@ LAYERS = {
     "reshape": lambda: L.RaggedReshape((2, 2)),
     "dense": lambda: L.PerStep(K.Dense(3, tf.nn.tanh)),
     "scaled": lambda: L.PerStep(scaled()),
-    "state": lambda: L.PerStep(L.SpectralNorm(K.Dense(3))),
+    "inner_state": lambda: L.PerStep(L.SpectralNorm(K.Dense(3))),
     "residual": lambda: L.PerStep(residual()),
     "batch_norm": lambda: L.PerStep(K.BatchNormalization(momentum=0.5)),
     "batch_norm_inside": per_step(
@@ -94,7 +102,15 @@ def results(name, layer, mask):
         tape.watch([x, per_row])
         masked = with_mask(tf.identity(x), tf.constant(mask))
         inputs = {"expand": [per_row, masked], "attention": [masked, masked]}.get(name, masked)
-        y = layer(inputs, training=True)
+        if name.endswith("_cut"):
+            inputs = [L.SequenceWindowPool(1, 3)(masked), masked]
+        if name == "gather":
+            inputs = [masked, with_mask(L.SequencePositions()(masked) - 1, tf.constant(mask))]
+        if name == "state":
+            y, state = layer(inputs, initial_state=tf.tile(per_row[:, :, None], [1, 1, 4]))
+            y += tf.reduce_sum(state[:, :1] + 2 * state[:, 1:], 2, keepdims=True)
+        else:
+            y = layer(inputs, training=True)
         loss = tf.reduce_sum(tf.sin(tf.cast(y, "float32") + 1)) + sum(layer.losses)
     sources = [x, per_row, *layer.trainable_variables]
     gradients = tape.gradient(loss, sources, unconnected_gradients="zero")

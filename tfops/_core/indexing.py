@@ -108,3 +108,8 @@ def pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.T
     padded = tf.pad(x, paddings, constant_values=value)
     padded.set_shape([None if i == axis else n for i, n in enumerate(x.shape)])
     return padded
+
+
+def resized(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Shorten the first axis, or lengthen it with zeros."""
+    return pad_to(x[:length], length)

@@ -125,3 +125,17 @@ def as_matrix(x: tf.Tensor) -> tf.Tensor:
 def with_features(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """Undo `as_matrix(like)` on the last axis of `x`."""
     return x if like.shape.rank == 2 else tf.reshape(x, [*sizes(x)[:-1], *like.shape[1:]])
+
+
+def same_outer_rows(name: str, x: tf.RaggedTensor, like: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Return `x` once it is known to have as many innermost rows as `like`, nested alike."""
+    if x.ragged_rank != like.ragged_rank:
+        raise ValueError(
+            f"`{name}` must be nested as `x` is. Received: shape {x.shape} for {like.shape}"
+        )
+    if x.ragged_rank > 1:
+        ends = checks.same_steps(name, outer_rows(x), outer_rows(like), "the outer rows of `x`")
+        return with_innermost(x, x.flat_values, checks.after(ends.flat_values, innermost_splits(x)))
+    message = f"`{name}` must have as many rows as `x`. Received: {{}} for {{}}"
+    found, wanted = (tf.size(y.row_splits) - 1 for y in (x, like))
+    return with_innermost(x, x.values, checks.same_sizes(x.row_splits, found, wanted, message))

@@ -34,6 +34,11 @@ def padded_length(splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     return total // tf.maximum(tf.size(splits) - 2, 1)
 
 
+def ordinary(flags: tf.Tensor) -> tf.Tensor:
+    """A flag for each row, with that of a spare row made false."""
+    return tf.pad(flags[:-1], [[0, 1]]) if has_spare_row() else flags
+
+
 def real_slots(rows: tf.RaggedTensor) -> tf.Tensor:
     """Which slots come before the spare row."""
     return tf.range(tf.shape(rows.values)[0]) < tf.cast(rows.row_splits[-2], tf.int32)

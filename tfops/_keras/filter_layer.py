@@ -14,6 +14,7 @@ class FilterLayer(StepLayer):
     """A `StepLayer` with a filter, a bias and an activation, configured as Conv1D's are."""
 
     _outputs: tuple[int, ...]  # the shape of a step before the activation
+    _output_axes: tuple[int, ...] = ()  # of the kernel, if not those after the first two
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class FilterLayer(StepLayer):
         self.bias_constraint = keras.constraints.get(bias_constraint)
 
     def _add_kernel_and_bias(self, shape: tuple[int, ...], initializer: Any) -> None:
-        """Keras calls the filter `kernel`. Its axes after the first two are the outputs."""
+        """Keras calls the filter `kernel`. The bias has the shape of its output axes."""
         self.kernel = self.add_weight(
             name="kernel",
             shape=shape,
@@ -51,7 +52,7 @@ class FilterLayer(StepLayer):
         if self.use_bias:
             self.bias = self.add_weight(
                 name="bias",
-                shape=shape[2:],
+                shape=tuple(shape[axis] for axis in self._output_axes) or shape[2:],
                 initializer=self.bias_initializer,
                 regularizer=self.bias_regularizer,
                 constraint=self.bias_constraint,

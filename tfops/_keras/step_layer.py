@@ -6,7 +6,6 @@ import keras
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import with_shape
 from tfops._keras.base import BaseLayer
 from tfops._keras.forms import Form
 from tfops._keras.lost_masks import warn_if_mask_was_lost
@@ -61,14 +60,17 @@ class StepLayer(BaseLayer):
         """The outputs in the form of the input: ragged or padded."""
         return steps.restore(outputs.flat_values)
 
-    def _steps(self, inputs: Any, mask: Any) -> Steps:
-        steps = Steps(
-            inputs, mask, keep_shapes=mode.current().inside_xla and self._can_keep_shapes()
-        )
-        if steps.padded and mask is None and not self._looked_for_mask:
+    def _steps(self, inputs: Any, mask: Any, warn: bool = True) -> Steps:
+        keep_shapes = mode.current().inside_xla and self._can_keep_shapes()
+        steps = Steps(inputs, mask, keep_shapes=keep_shapes)
+        if warn:
+            self._look_for_mask(steps)
+        return steps
+
+    def _look_for_mask(self, steps: Steps) -> None:
+        if steps.padded and steps.mask is None and not self._looked_for_mask:
             self._looked_for_mask = True
             warn_if_mask_was_lost(self)
-        return steps
 
     def _features(self, shape: Shape, built_for: int | None = None) -> int:
         if len(shape) < 3 or shape[-1] is None:
@@ -108,9 +110,7 @@ class RowLayer(StepLayer):
     _uses_up_mask = True
 
     def _restore(self, outputs: Any, steps: Steps) -> Any:
-        if not steps.spare:
-            return outputs
-        return with_shape(outputs[:-1], [steps.inputs.shape[0], *outputs.shape[1:]])
+        return steps.of_real_rows(outputs)
 
     def _ragged(self, *inputs: keras.KerasTensor) -> bool:
         return is_nested(inputs[0])

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, pad_to, with_shape
 from tfops._core.packing import Packing, SparePacking, as_padded, as_rows
 from tfops._core.rows import checked_splits, innermost_splits
 from tfops._core.spare_row import with_spare_row
@@ -57,6 +57,14 @@ class Steps:
     def row_count(self) -> tf.Tensor:
         """The number of outermost rows, without a spare one."""
         return tf.size(self.rows.row_splits) - (2 if self.spare else 1)
+
+    def for_each_row(self, x: tf.Tensor) -> tf.Tensor:
+        """`x`, which has an entry for each row, with zeros for a spare one."""
+        return pad_to(x, tf.shape(x)[0] + 1) if self.spare else x
+
+    def of_real_rows(self, x: tf.Tensor) -> tf.Tensor:
+        """Undo `for_each_row`."""
+        return with_shape(x[:-1], [self.inputs.shape[0], *x.shape[1:]]) if self.spare else x
 
     def select(self, x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
         """The real steps of `x`, which is laid out like the inputs."""

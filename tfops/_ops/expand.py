@@ -21,7 +21,11 @@ def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     splits = checked_splits("y", total, splits)
     message = "`x` must have one entry for each row of the steps. Received: {} for {} rows"
     splits = checks.same_sizes(splits, tf.shape(x)[0], tf.size(splits) - 1, message)
-    row = row_of(splits, total)
+    return to_steps(x, splits, row_of(splits, total))
+
+
+def to_steps(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    """Give each step the entry of `x` for its `row`."""
     if not x.dtype.is_floating:
         return on_host(tf.gather)(x, row)
     return Op(lambda x, row, _: gather(x, row), _backward)(x, layout=(row, splits))

@@ -123,12 +123,14 @@ def over_windows(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTenso
 def _output_splits(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
     if window.keeps_lengths:
         return splits
-    lengths, slots = _outputs(splits, total, window)
+    lengths, slots = output_sizes(splits, total, window)
     splits = splits_of(lengths)
     return tf.concat([splits[:-1], [slots]], 0) if has_spare_row() else splits
 
 
-def _outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
+def output_sizes(
+    splits: tf.Tensor, total: tf.Tensor, window: Window
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Each row's number of outputs, and the slots of the result.
 
     With a spare row, there are as many slots as the padded batch has windows. That row has no
@@ -146,7 +148,7 @@ def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Rea
     if window.keeps_lengths:
         slots = slots_of(splits, total)
         return Reads(slots.step + window.start, slots.begin, slots.length)
-    lengths, (out_lengths, slots) = lengths_of(splits), _outputs(splits, total, window)
+    lengths, (out_lengths, slots) = lengths_of(splits), output_sizes(splits, total, window)
     outputs = slots_of(splits_of(out_lengths), slots)
     anchor = outputs.step * window.stride + spread(window.starts(lengths), outputs.row)
     return Reads(anchor, tf.gather(splits, outputs.row), spread(lengths, outputs.row))
@@ -157,7 +159,7 @@ def reads_of_steps(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads
     slots = slots_of(splits, total)
     if window.keeps_lengths:
         return Reads(slots.step - window.start, slots.begin, slots.length)
-    lengths, (out_lengths, _) = lengths_of(splits), _outputs(splits, total, window)
+    lengths, (out_lengths, _) = lengths_of(splits), output_sizes(splits, total, window)
     return Reads(
         slots.step - spread(window.starts(lengths), slots.row),
         tf.gather(splits_of(out_lengths), slots.row),

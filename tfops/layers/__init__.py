@@ -5,11 +5,16 @@ from tfops.layers._per_step import PerStep
 from tfops.layers._ragged_reshape import RaggedReshape
 from tfops.layers._sequence_conv import SequenceConv
 from tfops.layers._sequence_conv_pool import SequenceConvPool
+from tfops.layers._sequence_conv_transpose import SequenceConvTranspose
 from tfops.layers._sequence_expand import SequenceExpand
+from tfops.layers._sequence_gather import SequenceGather
+from tfops.layers._sequence_group_norm import SequenceGroupNorm
+from tfops.layers._sequence_nest import SequenceNest
 from tfops.layers._sequence_pool import SequencePool
 from tfops.layers._sequence_positions import SequencePositions
 from tfops.layers._sequence_softmax import SequenceSoftmax
 from tfops.layers._sequence_top_k import SequenceTopK
+from tfops.layers._sequence_up_sampling import SequenceUpSampling
 from tfops.layers._sequence_window_pool import SequenceWindowPool
 from tfops.layers._shuffle_channel import ShuffleChannel
 from tfops.layers._spectral_norm import SpectralNorm
@@ -26,11 +31,16 @@ __all__ = [
     "RaggedReshape",
     "SequenceConv",
     "SequenceConvPool",
+    "SequenceConvTranspose",
     "SequenceExpand",
+    "SequenceGather",
+    "SequenceGroupNorm",
+    "SequenceNest",
     "SequencePool",
     "SequencePositions",
     "SequenceSoftmax",
     "SequenceTopK",
+    "SequenceUpSampling",
     "SequenceWindowPool",
     "ShuffleChannel",
     "SpectralNorm",

@@ -122,7 +122,8 @@ class OnPadded(Proxy, StepLayer):
         ):
             raise ValueError(
                 "`layer` must keep the steps of its first argument, or give a result of a fixed "
-                "size; otherwise the padding can't be told from real steps. Received: the "
+                "size; otherwise the padding can't be told from real steps. tfops has "
+                "`SequenceConvTranspose` and `SequenceUpSampling`. Received: the "
                 f"{type(self.layer).__name__} `{self.layer.name}`, which gives other steps"
             )
         self._has_steps = tuple(axis is Axis.STEPS for axis in axes)

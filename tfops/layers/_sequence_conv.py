@@ -2,13 +2,16 @@
 
 from typing import Any
 
-import tensorflow as tf
+import keras
 
 from tfops import raw
+from tfops._core import mode
 from tfops._keras.base import register
 from tfops._keras.conv_layer import ConvLayer
-from tfops._keras.shapes import Shape
+from tfops._keras.quirks.masks import masks_of
+from tfops._keras.shapes import Shape, is_nested, is_ragged
 from tfops._keras.window_layer import WindowLayer
+from tfops._ops.conv.streaming import check_streams
 
 
 @register
@@ -28,6 +31,10 @@ class SequenceConv(ConvLayer, WindowLayer):
             layer uses `-(kernel_size // 2)`.
         padding_trainable: Whether to read a third weight, `padding_data`, outside each row in
             place of zeros.
+        return_state: Whether to give `[outputs, state]`, for streaming. The state is dense,
+            `[rows, (kernel_size - 1) * dilation_rate, features]`: each row's last inputs, oldest
+            first. Pass it to the next call as `initial_state`. Both need `padding="causal"` and a
+            stride of 1.
         activation, use_bias, and the initializers, regularizers and constraints: As for `Conv1D`.
 
     Shapes:
@@ -42,6 +49,8 @@ class SequenceConv(ConvLayer, WindowLayer):
     (TensorShape([3, None, 16]), array([3, 0, 1]))
     """
 
+    _arguments = (*ConvLayer._arguments, "return_state")
+
     def __init__(
         self,
         filters: int,
@@ -53,6 +62,7 @@ class SequenceConv(ConvLayer, WindowLayer):
         groups: int = 1,
         context_start: int | None = None,
         padding_trainable: bool = False,
+        return_state: bool = False,
         activation: Any = None,
         use_bias: bool = True,
         kernel_initializer: Any = "glorot_uniform",
@@ -84,10 +94,43 @@ class SequenceConv(ConvLayer, WindowLayer):
             bias_constraint=bias_constraint,
             **kwargs,
         )
+        self.return_state = bool(return_state)
+        if return_state:
+            check_streams(self.padding, self.strides)
+            self._has_steps = (True, False)
 
-    def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
-        return self._activate(raw.sequence_conv(rows, **self._convolution(rows.dtype)))
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool | None = None, initial_state: Any = None
+    ) -> Any:
+        if initial_state is not None:  # beside a second tensor, Keras passes no mask
+            [mask] = masks_of(inputs, [mask])
+        with mode.for_layer(training):
+            steps, _ = self._read(inputs, mask)
+            state = None if initial_state is None else steps.for_each_row(initial_state)
+            options: dict[str, Any] = {"initial_state": state, "return_state": self.return_state}
+            with mode.spare_row(steps.spare):
+                found = raw.sequence_conv(steps.rows, **self._convolution(inputs.dtype), **options)
+            rows, state = found if self.return_state else (found, None)
+            outputs = self._restore(self._activate(rows), steps)
+            return [outputs, steps.of_real_rows(state)] if self.return_state else outputs
 
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        *outer, steps, _ = input_shape
-        return (*outer, self._output_steps(steps), *self._activated(self._outputs).shape[1:])
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return [mask, None] if self.return_state else super().compute_mask(inputs, mask)
+
+    def compute_output_shape(self, input_shape: Shape) -> Any:
+        *outer, steps, features = input_shape
+        shape = (*outer, self._output_steps(steps), *self._activated(self._outputs).shape[1:])
+        return [shape, (*outer, self._window.up, features)] if self.return_state else shape
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: bool | None = None, initial_state: Any = None
+    ) -> Any:
+        if initial_state is not None:
+            check_streams(self.padding, self.strides)
+        if not self.return_state:
+            return super().compute_output_spec(inputs)
+        shape, state = self.compute_output_shape(inputs.shape)
+        return [
+            keras.KerasTensor(shape, self._output_dtype(inputs), ragged=is_ragged(inputs)),
+            keras.KerasTensor(state, inputs.dtype, ragged=is_nested(inputs)),
+        ]

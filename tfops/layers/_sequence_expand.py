@@ -7,7 +7,6 @@ import keras
 import tensorflow as tf
 
 from tfops import raw
-from tfops._core.indexing import pad_to
 from tfops._keras.base import register
 from tfops._keras.quirks.masks import masks_of
 from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
@@ -35,10 +34,8 @@ class SequenceExpand(StepLayer):
                 f"`{self.name}` must be called on [per_row, steps], in that order: `per_row` has "
                 f"no steps. Received: shapes {[tuple(x.shape) for x in inputs]}"
             )
-        steps, per_row = self._steps(inputs[1], masks_of(inputs, mask)[1]), inputs[0]
-        if steps.spare:
-            per_row = pad_to(per_row, tf.shape(per_row)[0] + 1)
-        return steps, {"per_row": per_row}
+        steps = self._steps(inputs[1], masks_of(inputs, mask)[1])
+        return steps, {"per_row": steps.for_each_row(inputs[0])}
 
     def _compute(self, rows: tf.RaggedTensor, per_row: Any = None) -> tf.RaggedTensor:
         return raw.sequence_expand(per_row, rows)

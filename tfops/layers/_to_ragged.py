@@ -17,7 +17,8 @@ from tfops._keras.steps import Steps
 class ToRagged(StepLayer):
     """Drop the masked steps. Put it straight after the embedding: ragged rows can't lose a mask.
 
-    Padded input with no mask is an error, since the mask was probably lost.
+    Padded input with no mask is an error, since the mask was probably lost. A pretrained
+    encoder gives no Keras mask, so pass one yourself: `ToRagged()(x, mask=attention_mask)`.
 
     Shapes:
         Padded `[rows, steps, ...]`, of any dtype, gives ragged `[rows, (steps), ...]`. Ragged rows
@@ -34,7 +35,8 @@ class ToRagged(StepLayer):
             raise ValueError(
                 f"The padded input of `{self.name}` must have a mask. Put the layer straight after "
                 "`Embedding(mask_zero=True)` or `Masking`, since many layers and operators drop "
-                f"one. Received: shape {inputs.shape} with no mask"
+                "one. After a pretrained encoder, which gives none, pass its attention mask: "
+                f"`ToRagged()(x, mask=attention_mask)`. Received: shape {inputs.shape} with no mask"
             )
         with mode.for_layer(training):
             if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:  # padded inside

@@ -3,11 +3,16 @@
 from tfops.raw._reshape import reshape
 from tfops.raw._sequence_conv import sequence_conv
 from tfops.raw._sequence_conv_pool import sequence_conv_pool
+from tfops.raw._sequence_conv_transpose import sequence_conv_transpose
 from tfops.raw._sequence_expand import sequence_expand
+from tfops.raw._sequence_gather import sequence_gather
+from tfops.raw._sequence_group_norm import sequence_group_norm
+from tfops.raw._sequence_nest import sequence_nest
 from tfops.raw._sequence_pool import sequence_pool
 from tfops.raw._sequence_positions import sequence_positions
 from tfops.raw._sequence_softmax import sequence_softmax
 from tfops.raw._sequence_top_k import sequence_top_k
+from tfops.raw._sequence_up_sampling import sequence_up_sampling
 from tfops.raw._sequence_window_pool import sequence_window_pool
 from tfops.raw._shuffle_channel import shuffle_channel
 from tfops.raw._spectral_norm import operator_norm, spectral_norm
@@ -22,11 +27,16 @@ __all__ = [
     "reshape",
     "sequence_conv",
     "sequence_conv_pool",
+    "sequence_conv_transpose",
     "sequence_expand",
+    "sequence_gather",
+    "sequence_group_norm",
+    "sequence_nest",
     "sequence_pool",
     "sequence_positions",
     "sequence_softmax",
     "sequence_top_k",
+    "sequence_up_sampling",
     "sequence_window_pool",
     "shuffle_channel",
     "spectral_norm",

@@ -5,8 +5,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._core.rows import innermost_splits, outer_rows, with_innermost
 from tfops._core.tracing import no_autograph
 from tfops._ops.conv import convolve, group_width
+from tfops._ops.conv.streaming import check_streams, convolve_on
 from tfops._ops.window import Window, check_window, place_window
 
 
@@ -22,7 +24,9 @@ def sequence_conv(
     dilation: int = 1,
     padding: str | None = None,
     groups: int = 1,
-) -> tf.RaggedTensor:
+    initial_state: Any = None,
+    return_state: bool = False,
+) -> Any:
     """Convolve each innermost row of a ragged batch on its own.
 
     Output step `t` joins the steps `j = t * context_stride + context_start + k * dilation`, for
@@ -45,6 +49,9 @@ def sequence_conv(
             place of `context_start`. `"valid"` drops the windows that overrun a row.
         groups: Into how many runs the features and the filters are cut. Each run of filters reads
             its own run of features.
+        initial_state: `[rows, span, features]`: each row's last inputs, oldest first, to be read in
+            place of the padding. It needs `padding="causal"` and a stride of 1.
+        return_state: Whether to give `[outputs, state]`, for the next piece of each row.
 
     Returns:
         `[rows, (ceil(steps / context_stride)), filters]`, or fewer steps with `"valid"`.
@@ -55,7 +62,30 @@ def sequence_conv(
     """
     sizes = (context_length, context_start, context_stride, dilation, padding, groups)
     x, weights, window = check_convolution(x, filter, padding_data, *sizes)
-    return convolve(x, *weights, window=window)
+    if initial_state is None and not return_state:
+        return convolve(x, *weights, window=window)
+    check_streams(padding, window.stride)
+    state = _state(x, initial_state, weights[1:], window.up)
+    y, state = convolve_on(x.flat_values, innermost_splits(x), weights[0], state, window=window)
+    y = x.with_flat_values(y)
+    return [y, with_innermost(x, state, None)] if return_state else y
+
+
+def _state(x: tf.RaggedTensor, given: Any, padding: list[tf.Tensor], span: int) -> tf.Tensor:
+    """The state of each innermost row, or with none `given`, the one that they all start from."""
+    shape = [span, x.shape[-1]]
+    if given is None:
+        return padding[0] if padding else tf.zeros(shape, x.dtype)
+    if x.ragged_rank > 1:
+        like = "the outer rows of `x`"
+        given = checks.same_steps("initial_state", given, outer_rows(x), like).flat_values
+    given = checks.weights("initial_state", given, x.dtype)
+    if given.shape.rank != 3 or given.shape[1:].as_list() != shape:
+        raise ValueError(
+            "`initial_state` must have shape [rows, (size - 1) * dilation, features], here "
+            f"[rows, {span}, {shape[1]}]. Received: shape {given.shape}"
+        )
+    return given
 
 
 def check_convolution(

@@ -29,7 +29,8 @@ def _einsum_outputs(layer: keras.Layer, weight: keras.Variable) -> Sequence[int]
 # The output axes of a weight, by the first entry that its owner is an instance of.
 _OUTPUT_AXES: dict[Any, Callable[[keras.Layer, keras.Variable], Sequence[int]]] = {
     keras.layers.EinsumDense: _einsum_outputs,
-    FilterLayer: lambda _, weight: range(2, weight.ndim) or [-1],  # or `padding_data`
+    # The last axis is for `padding_data`.
+    FilterLayer: lambda layer, weight: layer._output_axes or range(2, weight.ndim) or [-1],
     DEPTHWISE: lambda *_: [-2, -1],
     TRANSPOSED: lambda *_: [-2],
     keras.Layer: lambda _, weight: [-2, -1] if weight.name == "depthwise_kernel" else [-1],

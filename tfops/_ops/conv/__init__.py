@@ -51,8 +51,7 @@ def design(
     return in_column if native and column.suits(window) else gathered
 
 
-@over_windows
-def convolve(
+def convolve_rows(
     x: tf.Tensor,
     splits: tf.Tensor,
     filter: tf.Tensor,
@@ -65,3 +64,6 @@ def convolve(
     op = design(window, features, filters, features // width, bool(padding), mostly_zero_gradient)
     filter = tf.reshape(filter, [window.size, width, filters])
     return op(x, filter, *padding, layout=(splits,), window=window)
+
+
+convolve = over_windows(convolve_rows)

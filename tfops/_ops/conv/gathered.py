@@ -6,7 +6,7 @@ from separate ops, so a graph drops the one that nobody asked for.
 
 import tensorflow as tf
 
-from tfops._core.indexing import gather, on_host
+from tfops._core.indexing import gather, on_host, scatter_sum
 from tfops._core.kernel import Gather, Source
 from tfops._core.op import Op, Saving
 from tfops._core.precision import widened
@@ -66,6 +66,32 @@ def _steps_backward(
 BY_OUTPUTS = Op(_windows, _windows_backward)
 # The backward pass gathers `size * filters` gradients for each step.
 BY_STEPS = Op(_steps, _steps_backward)
+
+
+def _transposed(
+    x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, *, window: Window
+) -> Saving:
+    """What the backward passes above give a convolution's input, if `x` is the outputs' gradient.
+
+    `splits` and `total` describe that input.
+    """
+    read = taps.steps_read(splits, total, window, padded=False)
+    if window.stride == 1 and filter.shape[2] <= 2 * filter.shape[1]:
+        received = Gather(Source.of(x), taps.readers(splits, total, tf.shape(x)[0], window))
+        return Saving(products.of_windows(received, products.transposed(filter, 1), 1), [read])
+    windows = tf.reshape(widened(products.to_windows(x, filter, 1)), [-1, filter.shape[1]])
+    sums = scatter_sum(windows, on_host(tf.reshape)(read, [-1]), total + 1)[:-1]
+    return Saving(tf.cast(sums, x.dtype), [read])
+
+
+def _transposed_backward(
+    g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *layout: tf.Tensor, window: Window
+) -> list[tf.Tensor]:
+    windows = _gathered(g, [], layout[-1])
+    return [products.of_windows(windows, filter, 1), products.to_filter(windows, x, filter, 1)]
+
+
+TRANSPOSED = Op(_transposed, _transposed_backward)
 
 
 def _groups(x: tf.Tensor, filter: tf.Tensor) -> int:

@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host
+from tfops._core.row_checks import require_rows
 from tfops._core.rows import checked_splits, lengths_of, slots_of, spread
 from tfops._core.tracing import one_call
 from tfops._ops.tree.forest import Forest, link
-from tfops._ops.tree.validation import report_edges, report_parents, require_rows, same_rows
+from tfops._ops.tree.validation import report_edges, report_parents, same_rows
 
 
 def check_trees(nodes: Any, parents: Any, edge_set: Any) -> Any:

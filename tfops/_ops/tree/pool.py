@@ -7,9 +7,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, places_or_all, scatter_sum
-from tfops._core.kernel import Source
-from tfops._core.op import Op
 from tfops._core.rows import Slots, checked_splits, slots_of, splits_of
+from tfops._ops.picking import pick
 from tfops._ops.pool import pool_rows
 from tfops._ops.tree.forest import Forest, ascending
 from tfops._ops.tree.jumping import depths_and_branches
@@ -98,7 +97,7 @@ def _by_part(
 ) -> tf.Tensor:
     """Lay out the members of each part as a row of its own, and pool those."""
     sources, splits = _grouped(row, rows, members, parts)
-    grouped = Op(lambda x, sources: Source.of(x).take(sources), _back)(x, layout=(sources,))
+    grouped = pick(x, sources)
     pooled = pool_rows(grouped, splits, pool_type=pool_type, pad_value=pad_value)
     return tf.reshape(pooled[:-1], [rows, parts * x.shape[1]])
 
@@ -116,7 +115,3 @@ def _grouped(
     joined = tf.concat(ids, 0)
     splits = splits_of(scatter_sum(tf.ones_like(joined), joined, rows * parts + 1))
     return tf.gather(tf.concat(nodes, 0), ascending(joined)), splits
-
-
-def _back(g: tf.Tensor, x: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
-    return scatter_sum(g, sources, tf.shape(x)[0] + 1)[:-1]

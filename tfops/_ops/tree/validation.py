@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.packing import as_rows
+from tfops._core.row_checks import first_of
 from tfops._core.rows import checked_splits, slots_of, splits_of, spread
 from tfops._ops.tree.forest import Faults, Forest
 
@@ -87,21 +88,6 @@ def keep_numbering(parents: Any, mask: Any) -> Any:
     return parents.with_values(values) if isinstance(parents, tf.RaggedTensor) else values
 
 
-def first_of(flags: tf.Tensor) -> tf.Tensor:
-    """The index of the first true flag, or their number."""
-    count = tf.size(flags)
-    return tf.reduce_min(tf.concat([tf.where(flags, tf.range(count), count), [count]], 0))
-
-
 def same_rows(result: tf.Tensor, name: str, rows: tf.Tensor, trees: tf.Tensor) -> tf.Tensor:
     message = f"`{name}` must have a row for each tree. Received: {{}} rows for {{}} trees"
     return checks.require(result, tf.equal(rows, trees), message, rows, trees)
-
-
-def require_rows(
-    result: tf.Tensor, wrong: tf.Tensor, message: str, *details: tf.Tensor
-) -> tf.Tensor:
-    """Raise for the first `wrong` tree, with its number and its entry of each of `details`."""
-    first = first_of(wrong)
-    fine = tf.equal(first, tf.size(wrong))
-    return checks.require(result, fine, message, first, *(spread(x, first) for x in details))

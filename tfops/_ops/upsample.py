@@ -1,0 +1,107 @@
+"""Making rows longer, by the transpose of an op that shortens them by a stride.
+
+The long rows are the input of that op, so its windows say which steps belong together.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.indexing import on_host, resized
+from tfops._core.row_checks import require_rows, spoiled_if
+from tfops._core.rows import (
+    checked_splits,
+    innermost_splits,
+    lengths_of,
+    same_outer_rows,
+    with_innermost,
+)
+from tfops._core.spare_row import has_spare_row, ordinary
+from tfops._core.tracing import one_call
+from tfops._ops.conv.gathered import TRANSPOSED
+from tfops._ops.picking import pick
+from tfops._ops.window import Window, output_sizes, reads_of_steps
+
+
+def lengthening(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTensor]:
+    """Turn `body(x, *weights, long splits, their total, window)` into a function of ragged rows.
+
+    That takes `(x, like, *weights, window)`. With no `like`, each row grows by the stride.
+    """
+
+    @one_call(1, 1, 0)
+    def whole(x: tf.Tensor, splits: tf.Tensor, *weights: tf.Tensor, window: Window) -> Any:
+        steps = tf.shape(x)[0]
+        splits, total = _multiplied(checked_splits("x", steps, splits), steps, window.stride)
+        return body(x, *weights, splits, total, window), splits
+
+    @one_call(1, 1, 1, 0, 0)
+    def cut(x: Any, own: Any, splits: Any, total: Any, *weights: Any, window: Window) -> tf.Tensor:
+        own, splits = (
+            checked_splits("x", tf.shape(x)[0], own),
+            checked_splits("like", total, splits),
+        )
+        splits, wrong = _matched(own, splits, window)
+        if has_spare_row():  # where the two batches may be padded to any lengths
+            x = resized(
+                x, total if window.keeps_lengths else output_sizes(splits, total, window)[1]
+            )
+        return spoiled_if(wrong, body(x, *weights, splits, total, window))
+
+    def run(x: tf.RaggedTensor, like: Any, *weights: tf.Tensor, window: Window) -> tf.RaggedTensor:
+        given = (x.flat_values, innermost_splits(x))
+        if like is None:
+            return with_innermost(x, *whole(*given, *weights, window=window))
+        long = innermost_splits(same_outer_rows("like", checks.ragged("like", like), x))
+        total = tf.shape(like.flat_values)[0]
+        return like.with_flat_values(cut(*given, long, total, *weights, window=window))
+
+    return run
+
+
+@on_host
+def _multiplied(splits: tf.Tensor, total: tf.Tensor, stride: int) -> tuple[tf.Tensor, tf.Tensor]:
+    message = (
+        f"`x` must have at most {checks.MAX_STEPS // stride} steps, to be made {stride} times as "
+        "long. Received: {}"
+    )
+    total = checks.require(total, total <= checks.MAX_STEPS // stride, message, total)
+    return checks.after(total, splits) * stride, total * stride
+
+
+@on_host
+def _matched(short: tf.Tensor, long: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `long` splits once they fit, and a flag for each row that doesn't."""
+    found, wanted = lengths_of(short), lengths_of(long)
+    wrong = ordinary(tf.not_equal(found, window.output_length(wanted)))
+    message = (
+        f"Each row of `x` must have the length of `like`'s over {window.stride}, rounded up. "
+        "Received: row {} has {} steps in `x` and {} in `like`"
+    )
+    return require_rows(long, wrong, message, found, wanted), wrong
+
+
+def transposed_window(window: Window) -> Window:
+    """Where "same" padding puts the windows of a row whose length is a multiple of the stride."""
+    start = -(max(window.span - window.stride, 0) // 2)
+    return Window(window.size, start, window.stride, window.dilation)
+
+
+@lengthening
+def convolve_transposed(
+    x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window
+) -> tf.Tensor:
+    return TRANSPOSED(x, filter, layout=(splits, total), window=window)
+
+
+@lengthening
+def repeat(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
+    return pick(x, _sources(splits, total, tf.shape(x)[0], window))
+
+
+@on_host
+def _sources(splits: tf.Tensor, total: tf.Tensor, steps: tf.Tensor, window: Window) -> tf.Tensor:
+    reads = reads_of_steps(splits, total, window)
+    return reads.indices(reads.anchor // window.stride, steps)

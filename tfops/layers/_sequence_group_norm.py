@@ -1,0 +1,93 @@
+"""Group normalisation of ragged or masked sequences, as a layer."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops import raw
+from tfops._core import checks
+from tfops._keras.base import register
+from tfops._keras.shapes import Shape
+from tfops._keras.step_layer import StepLayer
+from tfops._ops.group_norm import count_groups
+
+_KINDS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+@register
+class SequenceGroupNorm(StepLayer):
+    """`GroupNormalization` applied to each row alone, with the same weights.
+
+    Args:
+        groups: Into how many runs the channels are cut. -1 gives each its own: instance norm.
+        epsilon: Added to each variance.
+        center, scale: Whether to add the weight `beta`, and to multiply by `gamma`.
+        The initializers, regularizers and constraints: As for `GroupNormalization`.
+
+    Shapes:
+        Ragged, nested or padded `[rows, steps, ..., channels]` keeps its shape.
+
+    >>> x = tf.ragged.constant([[[1.0], [3.0]], [[7.0]]], ragged_rank=1)
+    >>> tfops.layers.SequenceGroupNorm(1, epsilon=3)(x).to_list()
+    [[[-0.5], [0.5]], [[0.0]]]
+    """
+
+    _arguments = ("groups", "epsilon", "center", "scale")
+
+    def __init__(
+        self,
+        groups: int = 32,
+        *,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.groups = checks.integer("groups", groups, -1)
+        self.epsilon = checks.magnitude("epsilon", epsilon, allow_zero=False)
+        self.center, self.scale = center, scale
+        self.beta_initializer = keras.initializers.get(beta_initializer)
+        self.gamma_initializer = keras.initializers.get(gamma_initializer)
+        self.beta_regularizer = keras.regularizers.get(beta_regularizer)
+        self.gamma_regularizer = keras.regularizers.get(gamma_regularizer)
+        self.beta_constraint = keras.constraints.get(beta_constraint)
+        self.gamma_constraint = keras.constraints.get(gamma_constraint)
+
+    def build(self, input_shape: Shape) -> None:
+        self._channels = self.compute_output_shape(input_shape)[-1]
+
+        def add(name: str) -> keras.Variable:
+            options = {kind: getattr(self, f"{name}_{kind}") for kind in _KINDS}
+            return self.add_weight(name=name, shape=(self._channels,), autocast=False, **options)
+
+        self.gamma = add("gamma") if self.scale else None
+        self.beta = add("beta") if self.center else None
+
+    def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
+        self._features(rows.shape, self._channels)
+        return raw.sequence_group_norm(
+            rows, self.gamma, self.beta, groups=self.groups, epsilon=self.epsilon
+        )
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        count_groups(self.groups, self._features(input_shape))
+        return tuple(input_shape)
+
+    def get_config(self) -> dict[str, Any]:
+        names = {
+            f"{x}_{kind}": module for x in ("beta", "gamma") for kind, module in _KINDS.items()
+        }
+        own = {name: module.serialize(getattr(self, name)) for name, module in names.items()}
+        return {**super().get_config(), **own}

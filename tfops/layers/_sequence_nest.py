@@ -1,0 +1,65 @@
+"""Grouping the steps of each row into inner rows, as a layer."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops import raw
+from tfops._core import checks
+from tfops._core.indexing import on_host
+from tfops._keras.base import register
+from tfops._keras.pair_layer import is_pair
+from tfops._keras.quirks.masks import masks_of
+from tfops._keras.shapes import Shape, shapes_of, split_shape
+from tfops._keras.step_layer import RowLayer
+from tfops._keras.steps import Steps
+
+
+@register
+class SequenceNest(RowLayer):
+    """Called on `[x, ids]`: nest each row, so that inner row `i` holds the steps with the id `i`.
+
+    With a tokenizer's word ids, `SequencePool` then gives a vector for each word. Ids may not fall
+    within a row. One that is skipped makes an empty inner row, and a step with -1 is dropped.
+
+    Shapes:
+        `[rows, steps, ...]` and integers `[rows, steps]`, both ragged or both padded, give ragged
+        `[rows, (last id + 1), (steps), ...]`. A mask on either drops steps too.
+
+    >>> pieces, words = tf.constant([[9, 1, 2, 3, 0]]), tf.constant([[-1, 0, 0, 1, -1]])
+    >>> tfops.layers.SequenceNest()([pieces, words]).to_list()
+    [[[1, 2], [3]]]
+    """
+
+    _has_steps = (True,)
+
+    def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
+        self.compute_output_shape(shapes_of(inputs))
+        x, ids = inputs
+        ids, masks = checks.same_steps("ids", ids, x, "`x`"), masks_of(inputs, mask)
+        masks = [checks.same_steps("mask", y, x, "`x`") for y in masks if y is not None]
+        both = on_host(lambda: tf.cast(masks[0], tf.bool) & tf.cast(masks[-1], tf.bool))
+        steps = Steps(x, both() if masks else None)
+        return steps, {"ids": steps.select(ids)}
+
+    def _compute(self, rows: tf.RaggedTensor, ids: Any = None) -> tf.RaggedTensor:
+        return raw.sequence_nest(rows, ids)
+
+    def _restore(self, outputs: tf.RaggedTensor, steps: Steps) -> tf.RaggedTensor:
+        return on_host(outputs.with_row_splits_dtype)(tf.int64) if steps.padded else outputs
+
+    def _can_keep_shapes(self) -> bool:
+        return False
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        if len(input_shape) != 2 or not is_pair(input_shape) or min(map(len, input_shape)) < 2:
+            raise ValueError(
+                f"`{self.name}` must be called on [x, ids], of shapes [rows, steps, ...] and "
+                f"[rows, steps]. Received: shapes {input_shape}"
+            )
+        outer, step = split_shape(input_shape[0])
+        return (*outer[:-1], None, None, *step)
+
+    def _ragged(self, *inputs: keras.KerasTensor) -> bool:
+        return True

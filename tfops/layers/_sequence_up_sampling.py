@@ -1,0 +1,36 @@
+"""Repeating each step of ragged or masked sequences, as a layer."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfops import raw
+from tfops._core import checks
+from tfops._keras.base import register
+from tfops._keras.pair_layer import GrowingLayer
+from tfops._keras.window_layer import single
+from tfops._ops.window import MAX_REACH
+
+
+@register
+class SequenceUpSampling(GrowingLayer):
+    """`UpSampling1D` applied to each row alone.
+
+    Args:
+        size: How many times each step is repeated.
+
+    Shapes:
+        As for `SequenceConvTranspose`, on `x` or `[x, like]`, with steps of any shape and dtype.
+
+    >>> tfops.layers.SequenceUpSampling()(tf.ragged.constant([[1, 2], [], [3]])).to_list()
+    [[1, 1, 2, 2], [], [3, 3]]
+    """
+
+    _arguments = ("size",)
+
+    def __init__(self, size: int = 2, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.size = self._factor = checks.integer("size", single(size), 1, MAX_REACH)
+
+    def _grow(self, x: tf.RaggedTensor, like: tf.RaggedTensor | None) -> tf.RaggedTensor:
+        return raw.sequence_up_sampling(x, self.size, like)
