@@ -31,7 +31,7 @@ def pieces() -> None:
 
     def feed(**piece: tf.Tensor) -> None:
         found = serve(**piece, **states)
-        states.update({name: found[name] for name in states})
+        states.update({name: found[f"new_{name}"] for name in states})
 
     for _ in range(PIECES):
         splits = tf.constant(np.cumsum([0, *rng.integers(0, 20, ROWS)]))

@@ -42,9 +42,9 @@ def streaming(features: int, dilations: tuple[int, ...] = (1, 2, 4)) -> keras.Mo
             activation="tanh",
             return_state=True,
         )
-        y, outputs[name] = conv(x, initial_state=inputs[name])
+        y, outputs[f"new_{name}"] = conv(x, initial_state=inputs[name])
         x = layers.Add()([x, y])
-    return keras.Model(inputs, {"frames": x, **outputs})
+    return keras.Model(inputs, {"outputs": x, **outputs})
 
 
 def word_tagger(encoder: keras.Layer, tags: int) -> keras.Model:

@@ -54,7 +54,9 @@ def test_ids_with_a_mask_need_to_padded(tmp_path):
     assert np.abs(wrong[0] - alone[0]).max() > 1e-4
 
     ragged = keras.Input((None,), dtype="int32", ragged=True, name="x")
-    serve = served(keras.Model(ragged, model(ToPadded()(ragged))), tmp_path / "b", "serving_padded")
+    serve = served(
+        keras.Model(ragged, model(ToPadded()(ragged) + 0)), tmp_path / "b", "serving_padded"
+    )
     requests = [{**padded("x", x), "x": y} for x, y in zip(rows, dense, strict=True)]
     for pair in zip(batched(serve, requests), alone, strict=True):
         assert_close(*pair)

@@ -112,6 +112,10 @@ CASES = {
     "tree_parts": (lambda: [TreePool("three_way", top_fraction=0.3)], [SEQUENCES, PARENTS]),
     "tree_root": (lambda: [TreePool("root")], [tf.constant(normal(3, 4, 4)), EDGES]),
     "tree_parent": (lambda: [TreeParent()], [SEQUENCES, PARENTS]),
+    "tree_ragged_edges": (
+        lambda: [TreeConv(3)],
+        [rows([3, 1, 4], 4), tf.RaggedTensor.from_tensor(EDGES, [2, 0, 3])],
+    ),
     "tree_edges": (lambda: [TreeConv(3)], [tf.constant(normal(3, 4, 4)), EDGES]),
 }
 

@@ -65,12 +65,12 @@ def test_a_stream_in_uneven_pieces_equals_one_whole_call_in_each_format(tmp_path
         states, outputs = zeros, []
         for piece in pieces:
             found = run(**{k: v.numpy() for k, v in plain("frames", piece).items()}, **states)
-            outputs.append(piece.with_values(np.array(found["frames_values"])))
-            states = {name: np.array(found[name]) for name in zeros}
+            outputs.append(piece.with_values(np.array(found["outputs_values"])))
+            states = {name: np.array(found[f"new_{name}"]) for name in zeros}
             # A request holds nothing else, so its cost can't depend on the history.
             assert [x.shape for x in states.values()] == [x.shape for x in zeros.values()]
-        assert_close(tf.concat(outputs, 1), whole["frames"])
-        assert_close(states["state_2"], whole["state_2"])
+        assert_close(tf.concat(outputs, 1), whole["outputs"])
+        assert_close(states["state_2"], whole["new_state_2"])
 
 
 def test_the_tagger_pools_pieces_into_words():

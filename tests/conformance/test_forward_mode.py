@@ -103,6 +103,26 @@ def test_other_nestings(name, nesting, way):
     check(nesting, way, *of_sources(next(x for x in SAMPLES if str(x) == name)))
 
 
+AFTER = ("sequence_pool-first", "sequence_softmax-steps", "sequence_window_pool-max-apart")
+
+
+@added(call=only(SAMPLES, lambda call: str(call) in AFTER))
+def test_a_tangent_that_enters_after_the_op(call):
+    function, xs = of_sources(call)
+
+    def gradient(scale):
+        return along("R", lambda xs: scale * function(xs), xs)
+
+    @tf.function(autograph=False)
+    def forward(scale):
+        with tf.autodiff.ForwardAccumulator(scale, tf.ones_like(scale)) as accumulator:
+            y = gradient(scale)
+        return accumulator.jvp(y)
+
+    expected = (gradient(0.5 + 1e-6) - gradient(0.5 - 1e-6)) / 2e-6
+    assert_close(forward(tf.constant(0.5, "float64")), expected, 1e-6)
+
+
 def test_a_hessian_vector_product_through_a_layer():
     layer = layers.SpectralNorm(keras.layers.Dense(3, dtype="float64"))
     x, tangent = normal(5, 4, dtype="float64"), tf.constant(normal(4, 3, dtype="float64"))

@@ -40,7 +40,7 @@ def test_per_step_refuses_a_wrapped_layer_that_makes_a_mask():
 def test_and_reports_one_deeper_inside(make):
     with pytest.raises(ValueError, match=r"must not make a mask of the steps.*`words`"):
         PerStep(make())(IDS)
-    with pytest.warns(UserWarning, match=r"must not make a mask of the steps.*`words`"):
+    with pytest.warns(UserWarning, match=r"drops the mask that `words` makes"):
         PerStep(make())(tf.ragged.constant([[1, 0], []]))
 
 

@@ -10,7 +10,7 @@ from keras import layers as L
 
 from tests.helpers import assert_close, assert_like_each_row, normal, rows
 from tfops._keras.quirks.masks import with_mask
-from tfops.layers import OnPadded, SpectralNorm
+from tfops.layers import OnPadded, SpectralNorm, ToPadded
 
 pytestmark = [
     pytest.mark.usefixtures("op_by_op"),
@@ -59,6 +59,8 @@ CALLS = {
         lambda f, a, b, c: f(masked(a, 0), masked(b, 1), key=tf.constant(normal(*b.shape, 4))),
     ),
     "masked_key": (attention, lambda f, a, b, c: f(masked(a, 0), masked(b, 1), key=masked(c, 2))),
+    "causal": (attention, lambda f, a, b, c: f(masked(a, 0), masked(b, 1), use_causal_mask=True)),
+    "two_masks": (L.Multiply, lambda f, a, b, c: f([masked(a, 0), masked(a | ~a, 1)])),
     "own_layer": (Gated, lambda f, a, b, c: f(masked(a, 0), tf.constant(normal(*a.shape)))),
 }
 
@@ -70,17 +72,18 @@ CALLS = {
 def test_with_any_masks_it_equals_the_plain_layer(name, seed, steps, keys):
     make, call = CALLS[name]
     rng, layer = np.random.default_rng(seed), OnPadded(make())
-    masks = [rng.random((3, n)) < 0.6 for n in (steps, keys, keys)]
+    masks = [rng.random((3, n)) < 0.6 for n in (steps, keys)]
+    masks.append(rng.permuted(masks[1], axis=1))
     found, expected = (call(f, *masks) for f in (layer, layer.layer))
     assert_close(found, expected * masks[0][:, :, None])
 
 
 def test_with_nothing_to_keep_in_line_the_real_steps_still_come_first():
     class Numbered(keras.Layer):
-        def call(self, x, scale, mask=None):
-            return x * 0 + tf.cumsum(tf.ones_like(x), 1) * scale[:, None]
+        def call(self, x, mask=None):
+            return tf.cumsum(tf.ones_like(x), 1)
 
-    y = OnPadded(Numbered())(masked(np.array([[False, True, True]]), 0), tf.ones([1, 4]))
+    y = OnPadded(Numbered())(masked(np.array([[False, True, True]]), 0))
     assert_close(y[0, :, 0], [0, 1, 2])
 
 
@@ -122,6 +125,8 @@ def test_keys_and_values_must_be_as_many(call):
     assert call(query, value, rows([3, 1], 4, seed=1)).shape[0] == 2
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"`key` must.*\[1 3\] for \[3 1\]"):
         call(query, value, rows([1, 3], 4))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"`key` must have as many"):
+        call(query, ToPadded()(value), ToPadded()(rows([1, 3], 4)))
 
 
 @pytest.mark.slow

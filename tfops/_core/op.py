@@ -56,8 +56,11 @@ class Op:
                     call.followed = True
                     return [None] * count
                 inputs, layout, saved = recall()
-                with mode.fixed(now):
-                    given = map(_differentiable, (*map(_dense, upstream, shapes), *inputs))
+                upstream = tuple(map(_dense, upstream, shapes))
+                # An accumulator may follow these alone, as when its tangent enters after the op.
+                plain = now._replace(xla=False, forward=True)
+                with mode.fixed(plain if followed_forward(upstream) else now):
+                    given = map(_differentiable, (*upstream, *inputs))
                     arguments = (*given, *layout, *saved)
                     gradients = tf.nest.flatten(self.backward(*arguments, **options))
                 return [_dense(g, x.shape) for g, x in zip(gradients, inputs, strict=True)]
@@ -75,23 +78,25 @@ class Op:
 
 
 def followed_forward(tensors: Any) -> bool:
-    """Whether a `ForwardAccumulator` follows any of the eager `tensors`.
+    """Whether a `ForwardAccumulator` follows any of the `tensors`.
 
     TensorFlow has no public way to ask, but an accumulator calls a custom gradient at once.
     """
-    asked: list[bool] = []
-    if floats := [x for x in tensors if x.dtype.is_floating]:
-        _probe(*floats, asked=asked)
+    floats, asked = [x for x in tensors if x.dtype.is_floating], []
+
+    @tf.custom_gradient
+    def probe(*given: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        count = len(given)
+
+        def gradient(_: tf.Tensor) -> list[None]:
+            asked.append(True)
+            return [None] * count
+
+        return given[0], gradient
+
+    if floats:
+        probe(*floats)
     return bool(asked)
-
-
-@tf.custom_gradient
-def _probe(*tensors: tf.Tensor, asked: list[bool]) -> tuple[tf.Tensor, Callable[..., Any]]:
-    def gradient(_: tf.Tensor) -> list[None]:
-        asked.append(True)
-        return [None] * len(tensors)
-
-    return tensors[0], gradient
 
 
 def _remember(values: Any) -> Callable[[], Any]:

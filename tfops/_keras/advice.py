@@ -33,6 +33,9 @@ _CONVOLUTIONS = (layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D)
 _READS_PADDING = (
     *_CONVOLUTIONS,
     layers.Conv1DTranspose,
+    layers.UpSampling1D,
+    layers.ZeroPadding1D,
+    layers.Cropping1D,
     layers.MaxPooling1D,
     layers.AveragePooling1D,
     layers.GlobalMaxPooling1D,

@@ -23,7 +23,7 @@ def padded_arguments(given: Arguments, first: Steps) -> dict[int, Padded]:
     for x in given.tensors:
         if id(x) not in padded:
             padded[id(x)] = _beside(first, x, given.mask(x), in_place)
-    if (pair := given.key_and_value()) and any(map(is_ragged, pair)):
+    if pair := given.key_and_value():
         (key, key_mask), (_, value_mask) = (padded[id(x)] for x in pair)
         if key_mask is not None and value_mask is not None:
             padded[id(pair[0])] = with_mask(_as_many(key, key_mask, value_mask), key_mask), key_mask
@@ -31,15 +31,12 @@ def padded_arguments(given: Arguments, first: Steps) -> dict[int, Padded]:
 
 
 def _must_stay_in_line(given: Arguments) -> bool:
-    """Whether some tensor may go step by step with a masked one, though it hasn't the same mask."""
-    dense = [(x, given.mask(x)) for x in given.tensors if not is_ragged(x)]
-    lengths = {x.shape[1] for x, mask in dense if mask is not None}
-    pair = given.key_and_value()
-    if not lengths or (pair and not any(map(is_ragged, pair))) or given.named("attention_mask"):
-        return bool(lengths)
-    states = set(map(id, given.named("initial_state")))
-    bare = [x for x, mask in dense if mask is None and id(x) not in states]
-    return any(size is None or size in lengths for x in bare for size in tuple(x.shape)[1:])
+    """Whether masked steps keep their places, since another argument may go with them step by step.
+
+    A recurrent state doesn't. A ragged key or value has its steps at the front, as the other must.
+    """
+    several = len(given.tensors) - len(given.named("initial_state")) > 1
+    return several and not any(map(is_ragged, given.key_and_value() or ()))
 
 
 def _as_many(key: tf.Tensor, *masks: tf.Tensor) -> tf.Tensor:
@@ -58,7 +55,7 @@ def _as_many(key: tf.Tensor, *masks: tf.Tensor) -> tf.Tensor:
 def _padded(steps: Steps, in_place: bool) -> Padded:
     """Padding goes up to the longest row, or under XLA to the length that the batch came with."""
     rows = steps.rows
-    if in_place and steps.padded:
+    if in_place and steps.padded and steps.inputs.shape[1] != 0:
         x, size = steps.restore(rows.flat_values), tf.shape(steps.inputs)[:2]
         real = on_host(
             lambda: tf.ones(size, tf.bool) if steps.mask is None else tf.cast(steps.mask, tf.bool)

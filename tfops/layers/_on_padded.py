@@ -33,8 +33,8 @@ class OnPadded(Proxy, StepLayer):
     padded at the end, and with a mask, which it must follow. The first call warns if it holds a
     Keras layer that is known not to. `tfops.check_rows` tests a model of your own.
 
-    Masked steps stay where they are if another argument may go with them step by step, such as an
-    `attention_mask`, a separate key, or an unmasked tensor of the same length.
+    With several tensor arguments, masked steps stay where they are, so that they keep in line with
+    an `attention_mask` or a key. A recurrent layer's `initial_state` doesn't count as one.
 
     Args:
         layer: A layer or a model over `[rows, steps, features...]`.

@@ -131,7 +131,10 @@ class PerStep(Wrapper, StepLayer):
             if over_steps and steps.padded and steps.mask is None:
                 raise ValueError(_MASK_IS_LOST.format(type(maker).__name__, maker.name))
             if over_steps:
-                warn(_MASK_IS_LOST.format(type(maker).__name__, maker.name))
+                warn(
+                    f"`{self.name}` drops the mask that `{maker.name}` makes of the steps. "
+                    "Call that layer before the PerStep."
+                )
         self._looked_for_mask_makers = True
 
     def _can_keep_shapes(self) -> bool:

@@ -13,10 +13,10 @@ def as_array(values: Any) -> np.ndarray:
 
     NumPy's own strings are all as wide as the longest, and lose any zeros at their ends.
     """
-    first = values
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, str | bytes):
+    level = [values]
+    while level and not any(isinstance(x, str | bytes) for x in level):
+        level = level[0] if isinstance(level[0], list | tuple) else []
+    if level:
         return np.array(values, object)
     array = np.asarray(values)
     return array.astype(object) if array.dtype.kind in "US" else array
@@ -30,7 +30,7 @@ def feature(name: Any, values: Any, count: int) -> Any:
         array = as_array(values)
     except ValueError:  # vectors of unequal length
         array = np.array(None)
-    # NumPy turns numbers that come before strings into strings, so look at what was given.
+    # NumPy may turn numbers among strings into strings, so look at what was given.
     is_text = array.dtype == object and all(
         isinstance(x, str | bytes) for x in np.array(values, object).flat
     )

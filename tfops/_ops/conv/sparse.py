@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfops._core.kernel import straight
 from tfops._core.op import Op
 from tfops._core.precision import widened
 from tfops._ops.conv import gathered, products
@@ -34,6 +35,8 @@ def _backward(
 
     A SavedModel doesn't keep this op's gradient, so there a second derivative raises an error.
     """
+    if straight():
+        return dense.backward(g, x, filter, *layout, **options)
     layout = tuple(map(tf.identity, layout))  # which brings it into the backward pass's graph
     op = Op(functools.partial(_gradients, dense), functools.partial(_second_order, dense))
     return op(g, x, filter, layout=layout, **options)

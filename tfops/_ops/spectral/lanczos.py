@@ -15,7 +15,7 @@ from tfops._ops.spectral.vectors import Linear, dot, largest, loop, probe, unit
 STEPS = 12
 MOST_ROUNDS = 64
 # A small residual shows only that `u` is near some singular vector, so a larger value may still be
-# hiding behind a crowd of slightly smaller ones. Each round makes that about ten times less likely.
+# hiding behind a crowd of slightly smaller ones. `benchmarks/bound.py` counts such misses.
 LEAST_ROUNDS = 3
 LONG = 1024  # a longer `u` starts with less of each direction, and takes one round more
 

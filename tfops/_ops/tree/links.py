@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host
+from tfops._core.packing import pad_rows, padding_mask
 from tfops._core.row_checks import require_rows
 from tfops._core.rows import checked_splits, lengths_of, slots_of, spread
 from tfops._core.tracing import one_call
@@ -114,9 +115,12 @@ def _first_nodes(trees: Any, width: Any, edge_set: tf.Tensor, mask: tf.Tensor | 
 @on_host
 def check_edge_set(value: object) -> tf.Tensor:
     if isinstance(value, tf.RaggedTensor):
-        longest = tf.reduce_max(tf.pad(value.row_lengths(), [[0, 1]]))
-        rows, longest = checks.batch_size("edge_set", value.nrows(), longest)
-        value = value.to_tensor(shape=[rows, longest, *[-1] * (value.shape.rank - 2)])
+        if value.ragged_rank == 1:  # unlike `to_tensor`, this converts to LiteRT
+            value = pad_rows(value.values, padding_mask(value))
+        else:
+            longest = tf.reduce_max(tf.pad(value.row_lengths(), [[0, 1]]))
+            rows, longest = checks.batch_size("edge_set", value.nrows(), longest)
+            value = value.to_tensor(shape=[rows, longest, *[-1] * (value.shape.rank - 2)])
     edge_set = checks.ids("edge_set", checks.dense("edge_set", value))
     if not edge_set.shape.is_compatible_with([None, None, 2]):
         raise ValueError(
@@ -159,7 +163,7 @@ def from_edges(
     order = tf.cumsum(tf.cast(is_edge, tf.int32), 1, exclusive=True)
     kept = tf.cast(is_edge & (order < lengths[:, None]), tf.int32)
     places = tf.reshape((splits[:-1, None] + order) * kept, [-1])
-    listed = tf.reshape(edge_set * kept[:, :, None], [-1, 2])
+    listed = tf.reshape(edge_set * tf.expand_dims(kept, 2), [-1, 2])
     parent, child = tf.unstack(
         tf.math.unsorted_segment_sum(listed, places, slots.size) - 1, 2, axis=1
     )

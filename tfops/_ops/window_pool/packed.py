@@ -72,7 +72,8 @@ def _max_backward(g: tf.Tensor, x: tf.Tensor, _: tf.Tensor, *saved: Any, window:
         by_value = to_winners(cells, slots, tf.where(best == OTHER, g, zero))
         return by_value + to_winners(classes, best, tf.where(best == OTHER, zero, g))
 
-    return to_steps(tf.cond(ordinary, lambda: d_cells, with_extremes), layout, window)
+    found = with_extremes() if straight() else tf.cond(ordinary, lambda: d_cells, with_extremes)
+    return to_steps(found, layout, window)
 
 
 def _average(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
