@@ -11,6 +11,7 @@ from tests.axes import only
 from tfops import raw
 
 normal = functools.partial(helpers.normal, dtype="float64")
+NORMS = ("spectral_norm", "operator_norm")
 
 
 @dataclasses.dataclass
@@ -104,7 +105,7 @@ class Call:
             for name, v in self.arguments.items()
         }
         result = getattr(module, self.op)(**arguments, **self.options)
-        if not self.op.endswith("_norm"):
+        if self.op not in NORMS:
             return result
         weight, _, _, sigma = result  # one output, through which both gradients flow
         return weight + (tf.cast(sigma, weight.dtype) if arrays is tf else sigma) / 4

@@ -13,7 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.axes import added, only
-from tests.conformance.ops import BACKWARDS, SAMPLES
+from tests.conformance.ops import BACKWARDS, NORMS, SAMPLES
 from tests.helpers import assert_close, flat, normal, rows
 from tfops import layers, raw
 
@@ -87,7 +87,7 @@ def check(nesting, way, function, xs, holds_vectors=False):
 @added(call=BACKWARDS, way=["graph", *only(["eager", "xla"], lambda _: False)])
 @added(nesting=only(ORDER, lambda x: x == "FR"))
 def test_every_op(call, nesting, way):
-    check(nesting, way, *of_sources(call), call.op.endswith("_norm"))
+    check(nesting, way, *of_sources(call), call.op in NORMS)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def as_array(values: Any) -> np.ndarray:
 
     NumPy's own strings are all as wide as the longest, and lose any zeros at their ends.
     """
-    level = [values]
+    level: Any = [values]
     while level and not any(isinstance(x, str | bytes) for x in level):
         level = level[0] if isinstance(level[0], list | tuple) else []
     if level:
