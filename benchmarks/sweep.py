@@ -55,6 +55,10 @@ SPEECH = {
         layers.SequenceConvTranspose(n, 3),
         keras.layers.Conv1DTranspose(n, 3, 1, "same"),
     ),
+    "causal with a state, size 3": lambda n: (
+        WithState(n, 3, padding="causal", return_state=True),
+        keras.layers.Conv1D(n, 3, padding="causal"),
+    ),
     "upsampling": lambda _: (layers.SequenceUpSampling(), keras.layers.UpSampling1D()),
     "group norm": lambda _: (layers.SequenceGroupNorm(4), keras.layers.GroupNormalization(4)),
 }
@@ -73,6 +77,11 @@ class Case(NamedTuple):
     family: str
     label: str
     contenders: dict[str, Callable[[bool], Stream]]
+
+
+class WithState(layers.SequenceConv):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)[0]
 
 
 def dense_top_4(x: tf.Tensor) -> tf.Tensor:

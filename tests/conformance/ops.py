@@ -212,6 +212,7 @@ SAMPLES = [
     Call("sequence_conv_transpose", "cut", {**UP, "like": LIKE}, {"strides": 3}, ("like",)),
     Call("sequence_conv_transpose", "dilated", UP, {"dilation": 2}),
     Call("sequence_up_sampling", "cut", {**SEQUENCES, "like": LIKE}, {"size": 3}, ("like",)),
+    Call("sequence_up_sampling", "whole", SEQUENCES),
     Call("sequence_group_norm", "halves", NORM, {"groups": 2}),
     Call(
         "sequence_gather",

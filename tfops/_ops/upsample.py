@@ -9,20 +9,24 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, resized
+from tfops._core.indexing import on_host, resized, sizes
+from tfops._core.op import Op
+from tfops._core.precision import widened
 from tfops._core.row_checks import require_rows, spoiled_if
 from tfops._core.rows import (
     checked_splits,
     innermost_splits,
     lengths_of,
+    runs,
     same_outer_rows,
+    splits_of,
     with_innermost,
 )
 from tfops._core.spare_row import has_spare_row, ordinary
 from tfops._core.tracing import one_call
 from tfops._ops.conv.gathered import TRANSPOSED
 from tfops._ops.picking import pick
-from tfops._ops.window import Window, output_sizes, reads_of_steps
+from tfops._ops.window import Window, output_sizes
 
 
 def lengthening(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTensor]:
@@ -96,12 +100,40 @@ def convolve_transposed(
     return TRANSPOSED(x, filter, layout=(splits, total), window=window)
 
 
+def repeat(x: tf.RaggedTensor, like: tf.RaggedTensor | None, size: int) -> tf.RaggedTensor:
+    window = Window(size, 0, size, 1)
+    return (
+        _repeat_all(x, None, window=window) if like is None else _repeat_cut(x, like, window=window)
+    )
+
+
 @lengthening
-def repeat(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
+def _repeat_all(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
+    """With nothing to cut, where the rows end doesn't matter."""
+    x = checks.after(total, x)
+    if not x.dtype.is_floating:
+        return on_host(_copies)(x, total, size=window.stride)
+    return Op(_copies, _sum_of_copies)(x, layout=(total,), size=window.stride)
+
+
+def _copies(x: tf.Tensor, total: tf.Tensor, *, size: int) -> tf.Tensor:
+    copies = tf.tile(tf.expand_dims(x, 1), [1, size] + [1] * (x.shape.rank - 1))
+    return tf.reshape(copies, [total, *sizes(x)[1:]])
+
+
+def _sum_of_copies(g: tf.Tensor, x: tf.Tensor, total: tf.Tensor, *, size: int) -> tf.Tensor:
+    copies = tf.reshape(widened(g), [tf.shape(x)[0], size, *sizes(x)[1:]])
+    return tf.cast(tf.reduce_sum(copies, 1), x.dtype)
+
+
+@lengthening
+def _repeat_cut(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
     return pick(x, _sources(splits, total, tf.shape(x)[0], window))
 
 
 @on_host
 def _sources(splits: tf.Tensor, total: tf.Tensor, steps: tf.Tensor, window: Window) -> tf.Tensor:
-    reads = reads_of_steps(splits, total, window)
-    return reads.indices(reads.anchor // window.stride, steps)
+    """The step that each slot repeats. A spare row's slots may run past the last."""
+    lengths = lengths_of(splits)
+    starts = splits_of(window.output_length(lengths))[:-1] * window.stride
+    return tf.minimum(runs(starts, lengths, total) // window.stride, steps)

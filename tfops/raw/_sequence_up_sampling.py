@@ -5,7 +5,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.tracing import no_autograph
 from tfops._ops.upsample import repeat
-from tfops._ops.window import MAX_REACH, Window
+from tfops._ops.window import MAX_REACH
 
 
 @no_autograph
@@ -27,4 +27,4 @@ def sequence_up_sampling(
     [[1, 1, 2], [3, 3]]
     """
     size = checks.integer("size", size, 1, MAX_REACH)
-    return repeat(checks.ragged("x", x), like, window=Window(size, 0, size, 1))
+    return repeat(checks.ragged("x", x), like, size)
