@@ -64,10 +64,9 @@ def recogniser(features: int, letters: int) -> keras.Model:
 
 def ctc_loss(labels: tf.RaggedTensor, logits: tf.RaggedTensor) -> tf.Tensor:
     """The loss of each row. Pass this function to `compile`."""
-    labels, lengths = tf.cast(labels, "int32").to_sparse(), tf.cast(logits.row_lengths(), "int32")
-    return tf.nn.ctc_loss(
-        labels, logits.to_tensor(), None, lengths, logits_time_major=False, blank_index=-1
-    )
+    dense = [tf.cast(labels, "int32").to_tensor(), logits.to_tensor()]
+    lengths = [labels.row_lengths(), logits.row_lengths()]
+    return tf.nn.ctc_loss(*dense, *lengths, logits_time_major=False, blank_index=-1)
 
 
 def ctc_decode(logits: tf.RaggedTensor) -> tf.RaggedTensor:

@@ -96,8 +96,10 @@ def test_the_tagger_pools_pieces_into_words():
 def utterances(seed, count):
     """Each of 4 letters sounds for 4 to 7 frames, and then there is silence."""
     rng = np.random.default_rng(seed)
-    labels = [rng.integers(0, 4, rng.integers(1, 5)).tolist() for _ in range(count)]
-    sounds = [[y for x in row for y in [x] * rng.integers(4, 8) + [4] * 3] for row in labels]
+    labels = [rng.integers(0, 4, rng.integers(0, 5)).tolist() for _ in range(count)]
+    sounds = [
+        [y for x in row for y in [x] * rng.integers(4, 8) + [4] * 3] + [4] * 2 for row in labels
+    ]
     frames = tf.one_hot(tf.ragged.constant(sounds), 5)
     return frames + 0.1 * frames.with_values(normal(*frames.values.shape)), tf.ragged.constant(
         labels

@@ -154,3 +154,23 @@ def test_under_xla_a_bad_index_or_length_gives_nan():
     assert np.isfinite(run(x, tf.constant([[1]]), tf.constant([[True] * 3 + [False]]))[1]).all()
     for y in run(x, tf.constant([[2]]), tf.constant([[True] + [False] * 3])):
         assert np.isnan(y[0, 0]).all()
+
+
+def test_integers_cannot_so_they_keep_xla_off():
+    for dtype in ("float32", "int32"):
+        layer = L.SequenceGather()
+        layer([keras.Input((3,), dtype=dtype), keras.Input((2,), dtype="int32")])
+        assert layer.supports_jit == (dtype == "float32")
+
+
+def test_a_skip_connection_that_has_lost_its_mask_is_reported():
+    x = keras.Input((None, 1))
+    skip = K.Masking()(x)
+    model = keras.Model(x, L.SequenceUpSampling()([L.SequenceWindowPool(1, 2)(skip), skip * 2.0]))
+    with pytest.warns(UserWarning, match="got padded steps with no mask"):
+        model(np.array([[[1.0], [2.0], [3.0], [0.0]]]))
+
+
+def test_ids_of_another_length_name_the_row():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="first differ in row 1"):
+        L.SequenceNest()([rows([1, 2, 1], 2), tf.ragged.constant([[0], [0], [0, 1]])])

@@ -210,17 +210,19 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
         return same_sizes(x, tf.shape(x)[:2], tf.shape(like)[:2], rule + ". Received: {} for {}")
     if all(a is b for a, b in zip(x.nested_row_splits, like.nested_row_splits, strict=True)):
         return x
-    fits, *splits = _compared(x.nested_row_splits, like.nested_row_splits)
-    message = rule + ". Received: row splits {} for {}"
-    return x.with_flat_values(require(x.flat_values, fits, message, *splits))
+    values = x.flat_values
+    message = rule + ". Received: row splits {} for {}, which first differ in row {}"
+    for found, wanted in zip(x.nested_row_splits, like.nested_row_splits, strict=True):
+        fits, row = _compared(found, wanted)
+        values = require(values, fits, message, found, wanted, row)
+    return x.with_flat_values(values)
 
 
 @on_host
-def _compared(*nested_splits: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Whether two batches have the same splits, and those of each as one vector."""
-    found, wanted = (tf.concat([tf.cast(x, tf.int64) for x in y], 0) for y in nested_splits)
-    # Joined both ways round, they compare without an error of TensorFlow's if their sizes differ.
-    fits = tf.equal(tf.size(found), tf.size(wanted)) & tf.reduce_all(
-        tf.equal(tf.concat([found, wanted], 0), tf.concat([wanted, found], 0))
-    )
-    return fits, found, wanted
+def _compared(*splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Whether two vectors of row splits are equal, and otherwise the first row that differs."""
+    found, wanted = (tf.cast(x, tf.int64) for x in splits)
+    size = tf.minimum(tf.size(found), tf.size(wanted))
+    places = tf.where(tf.equal(found[:size], wanted[:size]), size, tf.range(size))
+    first = tf.reduce_min(tf.concat([places, [size]], 0))
+    return tf.equal(tf.size(found), tf.size(wanted)) & tf.equal(first, size), first - 1

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import checks
+from tfops._core import checks, mode
 from tfops._core.indexing import on_host, with_shape
 from tfops._core.packing import pad_rows
 from tfops._keras.quirks.masks import comes_later, masks_of
-from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
+from tfops._keras.shapes import Shape, is_ragged, is_tensor, shapes_of, split_shape
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
 
@@ -23,18 +23,31 @@ class PairLayer(StepLayer):
     """Called on `[x, other]`, it gives the features of `x` on the steps of the other."""
 
     _call_form: str  # as in "[x, indices]"
+    _other_needs_mask = False
+    _met_integers = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x, *others = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
+        if others and is_tensor(x) and not keras.backend.is_float_dtype(x.dtype):
+            self._met_integers, self.supports_jit = True, False
+        return super().__call__(*args, **kwargs)
+
+    def _form_changed(self) -> None:
+        """XLA can't raise an error for rows that don't fit, and integers can't show it as NaN."""
+        super()._form_changed()
+        self.supports_jit &= not self._met_integers
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self._check_pair(shapes_of(inputs))
         masks = masks_of(inputs, mask)
-        if any(map(is_ragged, inputs)):  # so that neither gets a spare row
-            x, other = map(Steps, inputs, masks)
-            self._look_for_mask(x)
-        else:
-            x, other = (
-                self._steps(inputs[0], masks[0]),
-                self._steps(inputs[1], masks[1], warn=False),
-            )
+        spare = mode.current().inside_xla and not any(map(is_ragged, inputs))  # both or neither
+        keep_shapes = spare and self._can_keep_shapes()
+        x, other = (
+            Steps(*pair, keep_shapes=keep_shapes) for pair in zip(inputs, masks, strict=True)
+        )
+        self._look_for_mask(x)
+        if self._other_needs_mask:
+            self._look_for_mask(other)
         return other, {"x": x.rows}
 
     def _check_pair(self, shapes: Any) -> None:
@@ -62,6 +75,7 @@ class GrowingLayer(PairLayer):
     """
 
     _call_form = "x or [x, like]"
+    _other_needs_mask = True
     _factor: int
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:

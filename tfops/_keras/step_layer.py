@@ -60,11 +60,10 @@ class StepLayer(BaseLayer):
         """The outputs in the form of the input: ragged or padded."""
         return steps.restore(outputs.flat_values)
 
-    def _steps(self, inputs: Any, mask: Any, warn: bool = True) -> Steps:
+    def _steps(self, inputs: Any, mask: Any) -> Steps:
         keep_shapes = mode.current().inside_xla and self._can_keep_shapes()
         steps = Steps(inputs, mask, keep_shapes=keep_shapes)
-        if warn:
-            self._look_for_mask(steps)
+        self._look_for_mask(steps)
         return steps
 
     def _look_for_mask(self, steps: Steps) -> None:

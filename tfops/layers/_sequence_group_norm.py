@@ -55,7 +55,7 @@ class SequenceGroupNorm(StepLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.groups = checks.integer("groups", groups, -1)
+        self.groups = -1 if groups == -1 else checks.integer("groups", groups, 1)
         self.epsilon = checks.magnitude("epsilon", epsilon, allow_zero=False)
         self.center, self.scale = center, scale
         self.beta_initializer = keras.initializers.get(beta_initializer)
