@@ -149,7 +149,7 @@ def to_litert(path, **options):
 
 
 # These add no op to the other cases.
-REPEATS = ("to_ragged", "tree_parent", "tree_edges")
+REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
 
 
 @added(case=only(CASES, lambda case: case not in REPEATS))

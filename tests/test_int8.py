@@ -106,8 +106,7 @@ def quantised(case, path, shortest):
 # The table in the manual gives the reasons.
 MARKED = ("attention", "top_k")
 # Each of these has arithmetic of its own on counts, fillers or sums.
-DEFAULT = ("max", "mean", "conv", "window_max", "top_1", "softmax", "tree_deep", "tree_coding")
-DEFAULT += ("tree_three_way", "masked")
+DEFAULT = ("max", "mean", "top_1", "softmax", "tree_deep", "tree_coding", "tree_three_way")
 
 
 @added(case=only(CASES, lambda case: case in DEFAULT), shortest=[0, 2])

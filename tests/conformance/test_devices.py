@@ -146,8 +146,7 @@ MODELS = {
 
 
 @needs_registry
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("training", [True, False])
+@added(name=MODELS, training=[True, False])
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.slow
 def test_no_layer_makes_the_host_wait(name, training):

@@ -13,7 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.axes import added, only
-from tests.conformance.ops import BACKWARDS, NORMS, SAMPLES
+from tests.conformance.ops import NORMS, SAMPLES
 from tests.helpers import assert_close, flat, normal, rows
 from tfops import layers, raw
 
@@ -84,7 +84,14 @@ def check(nesting, way, function, xs, holds_vectors=False):
     assert_close(found, expected, 1e-6)
 
 
-@added(call=BACKWARDS, way=["graph", *only(["eager", "xla"], lambda _: False)])
+# `Op` treats them all alike, so the default run takes those with a branch for forward mode.
+OWN_BRANCH = ("first", "centred", "grouped", "max", "max-apart", "three", "steps", "edges")
+
+
+@added(
+    call=only(SAMPLES, lambda call: call.label in OWN_BRANCH),
+    way=["graph", *only(["eager", "xla"], lambda _: False)],
+)
 @added(nesting=only(ORDER, lambda x: x == "FR"))
 def test_every_op(call, nesting, way):
     check(nesting, way, *of_sources(call), call.op in NORMS)

@@ -58,8 +58,9 @@ class Op:
                 inputs, layout, saved = recall()
                 upstream = tuple(map(_dense, upstream, shapes))
                 # An accumulator may follow these alone, as when its tangent enters after the op.
-                plain = now._replace(xla=False, forward=True)
-                with mode.fixed(plain if followed_forward(upstream) else now):
+                # It can't in a graph of their own, where a SavedModel would keep the probe.
+                followed = _in_this_graph(inputs[0]) and followed_forward(upstream)
+                with mode.fixed(now._replace(xla=False, forward=True) if followed else now):
                     given = map(_differentiable, (*upstream, *inputs))
                     arguments = (*given, *layout, *saved)
                     gradients = tf.nest.flatten(self.backward(*arguments, **options))
@@ -97,6 +98,10 @@ def followed_forward(tensors: Any) -> bool:
     if floats:
         probe(*floats)
     return bool(asked)
+
+
+def _in_this_graph(x: tf.Tensor) -> bool:
+    return not tf.is_symbolic_tensor(x) or x.graph is tf.compat.v1.get_default_graph()
 
 
 def _remember(values: Any) -> Callable[[], Any]:

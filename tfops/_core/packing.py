@@ -38,20 +38,22 @@ def as_padded(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return beside(values, tf.reshape)(values, [*sizes(like)[:2], *sizes(values)[1:]])
 
 
-def padding_mask(x: tf.RaggedTensor, length: int | None = None, least: int = 0) -> tf.Tensor:
+def padding_mask(
+    x: tf.RaggedTensor, length: int | None = None, least: int = 0, name: str = "inputs"
+) -> tf.Tensor:
     """Where the innermost rows of `x` lie, once padded to `length`, the longest or `least`."""
-    splits = checked_splits("inputs", tf.shape(x.flat_values)[0], innermost_splits(x))
-    return _padding_mask(splits, length, least)
+    splits = checked_splits(name, tf.shape(x.flat_values)[0], innermost_splits(x))
+    return _padding_mask(name, splits, length, least)
 
 
 @on_host
-def _padding_mask(splits: tf.Tensor, length: int | None, least: int) -> tf.Tensor:
+def _padding_mask(name: str, splits: tf.Tensor, length: int | None, least: int) -> tf.Tensor:
     lengths = lengths_of(splits)
     width = tf.reduce_max(tf.concat([lengths, [least]], 0))
     if length is not None:
         message = f"A row must have at most `length={length}` steps. Received: one of {{}}"
         width = checks.require(tf.constant(length), width <= length, message, width)
-    _, width = checks.batch_size("inputs", tf.size(lengths), width)
+    _, width = checks.batch_size(name, tf.size(lengths), width)
     return tf.ensure_shape(tf.range(width) < lengths[:, None], [lengths.shape[0], length])
 
 

@@ -81,7 +81,7 @@ def _matched(short: tf.Tensor, long: tf.Tensor, window: Window) -> tuple[tf.Tens
     found, wanted = lengths_of(short), lengths_of(long)
     wrong = ordinary(tf.not_equal(found, window.output_length(wanted)))
     message = (
-        f"Each row of `x` must have the length of `like`'s over {window.stride}, rounded up. "
+        f"Each row of `x` must be as long as that of `like` over {window.stride}, rounded up. "
         "Received: row {} has {} steps in `x` and {} in `like`"
     )
     return require_rows(long, wrong, message, found, wanted), wrong

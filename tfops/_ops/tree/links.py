@@ -116,7 +116,7 @@ def _first_nodes(trees: Any, width: Any, edge_set: tf.Tensor, mask: tf.Tensor | 
 def check_edge_set(value: object) -> tf.Tensor:
     if isinstance(value, tf.RaggedTensor):
         if value.ragged_rank == 1:  # unlike `to_tensor`, this converts to LiteRT
-            value = pad_rows(value.values, padding_mask(value))
+            value = pad_rows(value.values, padding_mask(value, name="edge_set"))
         else:
             longest = tf.reduce_max(tf.pad(value.row_lengths(), [[0, 1]]))
             rows, longest = checks.batch_size("edge_set", value.nrows(), longest)
