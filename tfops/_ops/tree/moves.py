@@ -1,10 +1,13 @@
 """Moving features from node to node."""
 
+import math
+
 import tensorflow as tf
 
 from tfops._core.indexing import gather, on_host
 from tfops._core.op import Op
 from tfops._core.precision import widened
+from tfops._core.quotients import may_be_quantised
 from tfops._core.segments import Segments
 from tfops._ops.tree.forest import Forest, most_children
 from tfops._ops.tree.links import over_forest
@@ -12,10 +15,11 @@ from tfops._ops.tree.links import over_forest
 
 def take(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """Rows of `x`. The first index past its end reads zeros, and the next NaN."""
-    count = tf.shape(x)[0]
-    poison = nan_where(
-        on_host(lambda: tf.stack([False, tf.reduce_any(indices > count)]))(), x.dtype
-    )
+    poison = tf.constant([0, math.nan], x.dtype)
+    if may_be_quantised(x):
+        count = tf.shape(x)[0]
+        flags = on_host(lambda: tf.stack([False, tf.reduce_any(indices > count)]))()
+        poison = nan_where(flags, x.dtype)
     return gather(tf.concat([x, tf.tile(poison[:, None], [1, x.shape[1]])], 0), indices)
 
 
