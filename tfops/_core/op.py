@@ -1,5 +1,6 @@
 """Joining a forward and a backward pass into one differentiable op."""
 
+import contextvars
 import dataclasses
 import functools
 import types
@@ -10,6 +11,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core import mode
+
+# Where `_probe` reports, since in a graph a custom gradient takes tensors alone.
+_ASKED: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("tfops_probe")
 
 
 class Saving(NamedTuple):
@@ -83,21 +87,22 @@ def followed_forward(tensors: Any) -> bool:
 
     TensorFlow has no public way to ask, but an accumulator calls a custom gradient at once.
     """
-    floats, asked = [x for x in tensors if x.dtype.is_floating], []
-
-    @tf.custom_gradient
-    def probe(*given: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        count = len(given)
-
-        def gradient(_: tf.Tensor) -> list[None]:
-            asked.append(True)
-            return [None] * count
-
-        return given[0], gradient
-
-    if floats:
-        probe(*floats)
+    asked: list[bool] = []
+    if floats := [x for x in tensors if x.dtype.is_floating]:
+        _ASKED.set(asked)
+        _probe(*floats)
     return bool(asked)
+
+
+@tf.custom_gradient
+def _probe(*tensors: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    asked, count = _ASKED.get(), len(tensors)
+
+    def gradient(_: tf.Tensor) -> list[None]:
+        asked.append(True)
+        return [None] * count
+
+    return tensors[0], gradient
 
 
 def _in_this_graph(x: tf.Tensor) -> bool:
