@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import beside, on_host
+from tfops._core.indexing import beside, first_of, on_host
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 MAX_STEPS = 2**28  # every index that a kernel derives from a step still fits in int32
@@ -223,6 +223,5 @@ def _compared(*splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Whether two vectors of row splits are equal, and otherwise the first row that differs."""
     found, wanted = (tf.cast(x, tf.int64) for x in splits)
     size = tf.minimum(tf.size(found), tf.size(wanted))
-    places = tf.where(tf.equal(found[:size], wanted[:size]), size, tf.range(size))
-    first = tf.reduce_min(tf.concat([places, [size]], 0))
+    first = first_of(tf.not_equal(found[:size], wanted[:size]))
     return tf.equal(tf.size(found), tf.size(wanted)) & tf.equal(first, size), first - 1

@@ -97,6 +97,12 @@ def places_or_all(wanted: tf.Tensor) -> tf.Tensor:
     return scatter_sum(tf.range(tf.size(kept)) * kept, places, count + 1)[:-1]
 
 
+def first_of(flags: tf.Tensor) -> tf.Tensor:
+    """The index of the first true flag, or their number."""
+    count = tf.size(flags)
+    return tf.reduce_min(tf.concat([tf.where(flags, tf.range(count), count), [count]], 0))
+
+
 def first_rows(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     """Shorten the first axis without a copy."""
     return tf.slice(x, [0] * x.shape.rank, [length, *sizes(x)[1:]])

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,20 @@ def _padding_mask(name: str, splits: tf.Tensor, length: int | None, least: int) 
         width = checks.require(tf.constant(length), width <= length, message, width)
     _, width = checks.batch_size(name, tf.size(lengths), width)
     return tf.ensure_shape(tf.range(width) < lengths[:, None], [lengths.shape[0], length])
+
+
+def front_mask(x: tf.Tensor, mask: tf.Tensor | None, new_length: Callable[[Any], Any]) -> tf.Tensor:
+    """The mask of padded `x` once each row has `new_length(length)` steps, at its front."""
+    rows, steps = checks.padded_size("inputs", x)
+    shape = [x.shape[0], None if x.shape[1] is None else new_length(x.shape[1])]
+
+    @on_host
+    def places() -> tf.Tensor:
+        real = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        lengths = new_length(tf.reduce_sum(tf.cast(real, tf.int32), 1))
+        return tf.ensure_shape(tf.range(new_length(steps)) < lengths[:, None], shape)
+
+    return places()
 
 
 def pad_rows(

@@ -5,14 +5,8 @@ import math
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.indexing import on_host
+from tfops._core.indexing import first_of, on_host
 from tfops._core.rows import spread
-
-
-def first_of(flags: tf.Tensor) -> tf.Tensor:
-    """The index of the first true flag, or their number."""
-    count = tf.size(flags)
-    return tf.reduce_min(tf.concat([tf.where(flags, tf.range(count), count), [count]], 0))
 
 
 @on_host

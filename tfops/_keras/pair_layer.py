@@ -6,9 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import checks, mode
-from tfops._core.indexing import on_host, with_shape
-from tfops._core.packing import pad_rows
+from tfops._core import mode
+from tfops._core.packing import front_mask, pad_rows
 from tfops._keras.quirks.masks import comes_later, masks_of
 from tfops._keras.shapes import Shape, is_ragged, is_tensor, shapes_of, split_shape
 from tfops._keras.step_layer import StepLayer
@@ -103,16 +102,7 @@ class GrowingLayer(PairLayer):
         )
 
     def _grown_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        rows, steps = checks.padded_size("inputs", inputs)
-
-        @on_host
-        def places() -> tf.Tensor:
-            real = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-            lengths = tf.reduce_sum(tf.cast(real, tf.int32), 1, keepdims=True)
-            found = tf.range(steps * self._factor) < lengths * self._factor
-            return with_shape(found, self._grown(tuple(inputs.shape[:2])))
-
-        return places()
+        return front_mask(inputs, mask, lambda length: length * self._factor)
 
     def _grown(self, outer: Shape) -> Shape:
         return (*outer[:-1], None if outer[-1] is None else outer[-1] * self._factor)

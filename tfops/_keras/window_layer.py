@@ -4,9 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfops._core import checks
-from tfops._core.indexing import on_host
-from tfops._core.packing import pad_rows
+from tfops._core.packing import front_mask, pad_rows
 from tfops._keras.quirks.masks import comes_later
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
@@ -27,16 +25,7 @@ class WindowLayer(StepLayer):
         return pad_rows(outputs.flat_values, mask, spare=steps.spare)
 
     def _output_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        rows, steps = checks.padded_size("inputs", inputs)
-
-        @on_host
-        def places() -> tf.Tensor:
-            real = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-            lengths = self._window.output_length(tf.reduce_sum(tf.cast(real, tf.int32), 1))
-            found = tf.range(self._window.output_length(steps)) < lengths[:, None]
-            return tf.ensure_shape(found, [inputs.shape[0], self._output_steps(inputs.shape[1])])
-
-        return places()
+        return front_mask(inputs, mask, self._window.output_length)
 
     def _output_steps(self, steps: int | None) -> int | None:
         return None if steps is None else self._window.output_length(steps)

@@ -1,6 +1,5 @@
 """Running an ordinary layer on every step."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import beside, first_rows, on_host, sizes
+from tfops._core.row_checks import spoiled_if
 from tfops._core.spare_row import real_slots, with_stand_ins
 from tfops._core.warn import warn
 from tfops._keras.advice import check_for_per_step
@@ -94,7 +94,7 @@ class PerStep(Wrapper, StepLayer):
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         first, *others = keras.tree.flatten(inputs)
         mask, *other_masks = _masks(inputs, mask) or [None]
-        mask, same = _compared(mask, other_masks)
+        mask, differ = _compared(mask, other_masks)
         steps = self._steps(first, mask)
         others = [steps.select(checks.same_steps("inputs", x, first, "the first")) for x in others]
         flat = [x.flat_values for x in (steps.rows, *others)]
@@ -115,8 +115,8 @@ class PerStep(Wrapper, StepLayer):
                 values = self._one(call_with_step_mask(self.layer, x, real, training))
         else:
             values = self._guarded(run, flat, real) if self._may_count_steps(flat) else run(flat)
-        if steps.spare and same is not None and values.dtype.is_floating:  # XLA can't raise
-            values += tf.cast(tf.where(same, 0.0, math.nan), values.dtype)
+        if steps.spare and differ is not None:
+            values = spoiled_if(differ, values)
         return steps.restore(values)
 
     def _report_inner_mask(self, outputs: tf.Tensor, steps: Steps) -> None:
@@ -201,7 +201,7 @@ def _masks(inputs: Any, masks: Any) -> list[Any]:
 
 @on_host
 def _compared(first: Any, others: list[Any]) -> tuple[Any, tf.Tensor | None]:
-    """The mask `first` once it is known to equal the `others`, and if there are any, whether so."""
+    """The mask `first` once it is known to equal the `others`, and whether any of those differs."""
     counts = []
     for other in others:
         if other is not first:
@@ -213,4 +213,4 @@ def _compared(first: Any, others: list[Any]) -> tuple[Any, tf.Tensor | None]:
     unlike = tf.reduce_max(counts)
     message = "The inputs must have the same mask. Received: masks that differ at {} steps"
     a = checks.require(a, tf.equal(unlike, 0), message, unlike)
-    return first.with_flat_values(a) if is_ragged(first) else a, tf.equal(unlike, 0)
+    return first.with_flat_values(a) if is_ragged(first) else a, unlike > 0

@@ -6,9 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host
+from tfops._core.indexing import first_of, on_host
 from tfops._core.packing import as_rows
-from tfops._core.row_checks import first_of
 from tfops._core.rows import checked_splits, slots_of, splits_of, spread
 from tfops._ops.tree.forest import Faults, Forest
 
