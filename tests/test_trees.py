@@ -75,6 +75,33 @@ def test_from_tree_sitter():
     assert trees.from_tree_sitter(parsed, lambda x: x.text.decode()).labels[-2:] == ["x", "1"]
 
 
+def read_c(source, *args, **options):
+    parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_c.language()))
+    return trees.from_tree_sitter(parser.parse(source), *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [(b"int x = a + b;", b"int x = a - b;"), (b"int x = 1;", b"int x = 1")]
+)
+def test_all_of_tree_sitters_nodes_tell_apart_what_the_named_ones_do_not(one, other):
+    assert read_c(one) == read_c(other)
+    assert read_c(one, named_only=False) != read_c(other, named_only=False)
+
+
+def test_a_label_may_be_a_nodes_text():
+    tree = read_c("int é = 1 + 2;".encode(), lambda x: x.text, named_only=False)
+    assert tree.labels[4:] == ["é", "=", "1 + 2", "1", "+", "2", ";"]
+    assert tree.parents[4:] == [3, 3, 3, 6, 6, 6, 1]
+    assert read_c(b"// \xe9", lambda x: x.text).labels[-1] == "// \\xe9"  # Latin-1 loses nothing
+
+
+def test_from_nltk_can_keep_the_answers_out_of_the_labels():
+    parse = nltk.Tree.fromstring("(3 (2 not) (1 bad))")
+    tree = trees.from_nltk(parse, lambda x: x if isinstance(x, str) else "phrase")
+    assert tree == trees.Tree(["phrase", "phrase", "not", "phrase", "bad"], [-1, 0, 1, 0, 3])
+    assert tree.sources[0].label() == "3"
+
+
 def test_sources_lead_back_to_lines_and_are_no_part_of_the_value():
     tree = trees.from_ast(ast.parse("a\nb"), lambda x: getattr(x, "id", "-"))
     assert tree.sources[tree.labels.index("b")].lineno == 2

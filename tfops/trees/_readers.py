@@ -9,13 +9,13 @@ from tfops.trees._structure import check_labels, check_no_cycle, indices, node_o
 from tfops.trees._tree import Tree
 
 _Node = TypeVar("_Node")
-Label = Callable[[Any], str] | None
+Label = Callable[[Any], str | bytes] | None
 
 
 def from_root(
     root: _Node,
     children: Callable[[_Node], Iterable[_Node]],
-    label: Callable[[_Node], str],
+    label: Callable[[_Node], str | bytes],
     max_nodes: int = 2**22,
 ) -> Tree:
     """Number the nodes of any object tree in preorder, without recursion.
@@ -25,7 +25,7 @@ def from_root(
     Args:
         root: The root object.
         children: Gives an object's children, in order.
-        label: Gives an object's label.
+        label: Gives an object's label. Bytes are read as UTF-8.
         max_nodes: More is an error, which stops a cyclic graph that makes fresh objects.
 
     Returns:
@@ -83,45 +83,59 @@ def from_ast(node: ast.AST, label: Label = None) -> Tree:
     return from_root(node, ast.iter_child_nodes, _or(label, lambda x: type(x).__name__))
 
 
-def from_tree_sitter(node: Any, label: Label = None) -> Tree:
-    """A tree-sitter node or tree: `[nodes]`, one for each named node, labelled by its type.
+def from_tree_sitter(node: Any, label: Label = None, *, named_only: bool = True) -> Tree:
+    """A tree-sitter node or tree: `[nodes]` in preorder, labelled by their types.
 
-    `label` gives a node another label, such as its text.
+    Args:
+        node: The root of the tree to read.
+        label: Gives a node another label, such as `node.text`. Bytes are read as UTF-8.
+        named_only: True leaves out operators, keywords and punctuation, so `a + b` and `a - b` give
+            the same tree. False keeps them, and by default labels a token that the parser found
+            missing as `MISSING ;`, for example.
 
     >>> import tree_sitter, tree_sitter_c
     >>> parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_c.language()))
     >>> tfops.trees.from_tree_sitter(parser.parse(b"int x;").root_node).labels
     ['translation_unit', 'declaration', 'primitive_type', 'identifier']
+    >>> tfops.trees.from_tree_sitter(parser.parse(b"int x"), named_only=False).labels[2:]
+    ['primitive_type', 'identifier', 'MISSING ;']
     """
     node = getattr(node, "root_node", node)
     if not hasattr(node, "named_children"):
         raise TypeError(
             f"`node` must be a tree-sitter node or tree. Received: a {type(node).__name__}"
         )
-    return from_root(node, lambda x: x.named_children, _or(label, lambda x: x.type))
+    if named_only:
+        return from_root(node, lambda x: x.named_children, _or(label, lambda x: x.type))
+    marked = _or(label, lambda x: f"MISSING {x.type}" if x.is_missing else x.type)
+    return from_root(node, lambda x: x.children, marked)
 
 
-def from_nltk(tree: Any) -> Tree:
+def from_nltk(tree: Any, label: Label = None) -> Tree:
     """An `nltk.Tree`: `[nodes]` in preorder, with the words as leaves.
 
-    A leaf that is a pair of a word and its tag is labelled `word/tag`.
+    A leaf that is a pair of a word and its tag is labelled `word/tag`. `label` takes a subtree or a
+    leaf, and gives it another label. Use it when the tree's own labels are the answers to predict.
 
     >>> import nltk
     >>> tfops.trees.from_nltk(nltk.Tree.fromstring("(S (NP Dogs) (VP bark))"))
     Tree(labels=['S', 'NP', 'Dogs', 'VP', 'bark'], parents=[-1, 0, 1, 0, 3])
+    >>> words_only = lambda x: x if isinstance(x, str) else "phrase"
+    >>> tfops.trees.from_nltk(nltk.Tree.fromstring("(4 (2 a) (4 joy))"), words_only).labels
+    ['phrase', 'phrase', 'a', 'phrase', 'joy']
     """
 
     def is_tree(x: Any) -> bool:
         return isinstance(x, list) and hasattr(x, "label")
 
-    def label(x: Any) -> str:
+    def own_label(x: Any) -> str:
         if isinstance(x, tuple):
             return "/".join(map(str, x))
         return str(x.label() if is_tree(x) else x)
 
     if not is_tree(tree):
         raise TypeError(f"`tree` must be an `nltk.Tree`. Received: a {type(tree).__name__}")
-    return from_root(tree, lambda x: x if is_tree(x) else (), label)
+    return from_root(tree, lambda x: x if is_tree(x) else (), _or(label, own_label))
 
 
 def from_spacy(doc: Any, label: Label = None) -> Tree:
@@ -208,11 +222,12 @@ def _roots_point_at_themselves(heads: list[int]) -> bool:
 
 
 def _read(labels: list[Any], parents: list[int], sources: list[Any]) -> Tree:
+    labels = [x.decode(errors="backslashreplace") if isinstance(x, bytes) else x for x in labels]
     check_labels("`label` must give a string for each node", labels)
     return Tree(labels, parents, sources=sources)
 
 
-def _or(label: Label, default: Callable[[Any], str]) -> Callable[[Any], str]:
+def _or(label: Label, default: Callable[[Any], str]) -> Callable[[Any], str | bytes]:
     if not (label is None or callable(label)):
         raise TypeError(f"`label` must be a function of a node. Received: label={label!r}")
     return default if label is None else label
