@@ -21,6 +21,9 @@ def add_spectral_norm(
     copy has its own weights, with the values of the original's, and is not compiled. Layers with
     no state to train, such as lookups, are shared with the original.
 
+    Dividing each weight by its norm changes what a model computes. For a trained model, pass
+    `learn_gain=True`, which keeps its outputs.
+
     Args:
         model: A built Functional or Sequential model.
         exclude: The names and classes of layers to leave alone, with all that is inside them.
@@ -118,8 +121,8 @@ def measure_spectral_norms(model: keras.Layer) -> dict[str, float]:
 def remove_spectral_norm(model: keras.Model) -> keras.Model:
     """Copy a model, replacing each `SpectralNorm` by its plain layer holding `W / sigma`.
 
-    The copy gives the same outputs at no extra cost, and loads without tfops unless it has other
-    tfops layers. It is not compiled.
+    A learned gain is folded in too. The copy gives the same outputs at no extra cost, and loads
+    without tfops unless it has other tfops layers. It is not compiled.
 
     Args:
         model: A built Functional or Sequential model.

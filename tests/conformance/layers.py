@@ -183,6 +183,13 @@ SAMPLES = [
         ),
         _padded(3, 4, 2),
     ),
+    Sample(
+        "spectral_gain",
+        lambda: layers.SpectralNorm(
+            keras.layers.DepthwiseConv1D(2), per_group=True, learn_gain=True
+        ),
+        _padded(3, 4, 2),
+    ),
 ]
 # The samples whose layers do work of their own, beyond one call into raw.
 BEYOND_RAW = {"conv", "conv_padded", "tree_edges", "per_step", "to_ragged", "on_padded", "spectral"}
@@ -297,6 +304,10 @@ BAD_LAYERS = [
     (lambda: layers.PerStep("dense"), r"`layer` must be a Keras layer", TypeError),
     (lambda: layers.SpectralNorm(keras.layers.Dense), r"`layer` must be a Keras layer", TypeError),
     (lambda: layers.SpectralNorm(keras.layers.Dense(2), 0), r"`power_iterations`"),
+    (
+        lambda: layers.SpectralNorm(keras.layers.Dense(2), max_norm=1, learn_gain=True),
+        r"`learn_gain=True` needs `max_norm=None`.*=1",
+    ),
     (lambda: layers.SpectralNorm(keras.layers.Dense(2), max_norm=0), r"`max_norm`.*above 0"),
     (
         lambda: layers.SpectralNorm(keras.layers.Dense(2), dtype="float64"),

@@ -1,5 +1,6 @@
 """Spectral normalisation as a reparametrisation of another layer's weights."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -64,6 +65,9 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
             about that of 1, however fast the weights move. On a GPU, TensorFloat-32 may limit it
             to 1e-3.
         per_group: Whether each group of a grouped or depthwise convolution has its own sigma.
+        learn_gain: Whether to compute with `gain * W / sigma`, with a trainable gain for each sigma
+            (Zhai et al., arXiv:2303.06296). The gain starts at sigma, so a trained layer keeps its
+            outputs. The norm is then the gain, and is not bounded.
 
     Shapes:
         Those of `layer`. Its arguments, masks, losses and state pass through.
@@ -78,7 +82,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
 
     _arguments = (
         *("power_iterations", "weight_names", "axis", "max_norm", "operator_norm"),
-        *("epsilon", "seed", "tolerance", "per_group"),
+        *("epsilon", "seed", "tolerance", "per_group", "learn_gain"),
     )
     _has_steps = (False,)  # with no mask, its activity loss sees the outputs as they are
     _treats_samples_alone = True  # if its layer does
@@ -96,6 +100,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         seed: int | None = None,
         tolerance: float | None = None,
         per_group: bool = False,
+        learn_gain: bool = False,
         **kwargs: Any,
     ) -> None:
         take_signatures(self, check_layer(layer))
@@ -125,9 +130,16 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         self.seed = None if seed is None else checks.integer("seed", seed, 0)
         self.tolerance = check_tolerance(tolerance)
         self.per_group = per_group
+        if learn_gain and max_norm is not None:
+            raise ValueError(
+                "`learn_gain=True` needs `max_norm=None`, since a learned gain undoes any bound. "
+                f"Received: max_norm={max_norm}"
+            )
+        self.learn_gain = learn_gain
         self.supports_masking = layer.supports_masking
         self._maps: list[LinearMap] = []
         self._vectors: list[keras.Variable] = []  # u and v of the first map, then of the second...
+        self._gains: list[keras.Variable] = []
         if not self.trainable:
             layer.trainable = False
         self._passes_training = takes_training(layer)
@@ -136,9 +148,13 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.built and not fully_built(self.layer):
             # Unlike `build`, this shows the layer the dtypes and keywords of its arguments.
-            with keras.name_scope(self.name):
+            with self._building(), keras.name_scope(self.name):
                 self._call_symbolically(args, kwargs)
         return super().__call__(*args, **kwargs)
+
+    def _building(self) -> contextlib.AbstractContextManager[Any]:
+        """A gain starts from the weight's value, so both are made eagerly, even while tracing."""
+        return tf.init_scope() if self.learn_gain else contextlib.nullcontext()
 
     def _call_symbolically(self, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = keras.tree.map_structure(symbolic, (args, self._inner_keywords(kwargs)))
@@ -148,6 +164,10 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         return {k: v for k, v in kwargs.items() if k != "training" or self._passes_training}
 
     def build(self, *args: Any, **kwargs: Any) -> None:
+        with self._building():
+            self._build(args, kwargs)
+
+    def _build(self, args: Any, kwargs: dict[str, Any]) -> None:
         if not self.layer.built:
             self.layer.build(*args, **kwargs)
         if self._maps:
@@ -156,6 +176,8 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         targets = self._find_targets()
         for linear_map in linear_maps(targets, self.axis, self.operator_norm, self.per_group):
             self._add_vectors(linear_map)
+            if self.learn_gain:
+                self._add_gain(linear_map)
             self._maps.append(linear_map)
         self._enclose(self.layer)  # which may have made its sublayers by now
 
@@ -195,21 +217,36 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
                 return zeros
             return self._run(linear_map, tf.convert_to_tensor(u), zeros).v
 
-        def add(name: str, size: int, initializer: Any) -> keras.Variable:
-            vector = self.add_weight(
-                name=f"{name}_{len(self._maps)}" if self._maps else name,
-                shape=(size,),
-                initializer=initializer,
-                dtype=dtype.name,
-                trainable=False,
-                autocast=False,
-                aggregation="only_first_replica",
-            )
-            setattr(self, f"_{vector.name}", vector)  # `tf.train.Checkpoint` skips Keras's lists
-            return vector
+        u = self._add("u", linear_map.sizes[:1], first_u, dtype.name)
+        self._vectors += [u, self._add("v", linear_map.sizes[1:], first_v, dtype.name)]
 
-        u = add("u", linear_map.sizes[0], first_u)
-        self._vectors += [u, add("v", linear_map.sizes[1], first_v)]
+    def _add_gain(self, linear_map: LinearMap) -> None:
+        u, v = self._vectors[-2:]
+
+        def first_gain(shape: Any, dtype: str) -> tf.Tensor:
+            sigma = self._run(linear_map, tf.convert_to_tensor(u), tf.convert_to_tensor(v)).sigma
+            sigma = tf.reshape(tf.cast(sigma, dtype), shape)
+            return tf.where(sigma > 0, sigma, tf.ones_like(sigma))  # a gain of 0 would never learn
+
+        gain = self._add("gain", linear_map.sigma_shape, first_gain, u.dtype, trainable=True)
+        gain.trainable = self.trainable and linear_map.target.owner.trainable
+        self._gains.append(gain)
+
+    def _add(
+        self, name: str, shape: Any, initializer: Any, dtype: str, trainable: bool = False
+    ) -> keras.Variable:
+        """A weight of the map that is being added."""
+        weight = self.add_weight(
+            name=f"{name}_{len(self._maps)}" if self._maps else name,
+            shape=shape,
+            initializer=initializer,
+            dtype=dtype,
+            trainable=trainable,
+            autocast=False,
+            aggregation="none" if trainable else "only_first_replica",
+        )
+        setattr(self, f"_{weight.name}", weight)  # `tf.train.Checkpoint` skips Keras's lists
+        return weight
 
     def _run(
         self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor, training: bool = False
@@ -227,16 +264,19 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
     def _normalise(self, training: bool) -> list[tuple[Target, tf.Tensor, tf.Tensor]]:
         """Each target, the value to compute with, and its sigma."""
         results = []
-        for linear_map, u, v in zip(
-            self._maps, self._vectors[::2], self._vectors[1::2], strict=True
-        ):
+        for i, linear_map in enumerate(self._maps):
+            u, v = self._vectors[2 * i : 2 * i + 2]
             result = self._run(
                 linear_map, tf.convert_to_tensor(u), tf.convert_to_tensor(v), training
             )
             if training and self.trainable:
                 u.assign(result.u)
                 v.assign(result.v)
-            results.append((linear_map.target, result.weight, result.sigma))
+            value = result.weight
+            if self.learn_gain:
+                gain = linear_map.per_weight(tf.convert_to_tensor(self._gains[i]))
+                value = tf.cast(gain * tf.cast(value, gain.dtype), value.dtype)
+            results.append((linear_map.target, value, result.sigma))
         return results
 
     def _assignments(self, training: bool = False) -> list[tuple[keras.Variable, tf.Tensor]]:
@@ -304,8 +344,9 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
             super().load_own_variables(store)
         except ValueError as error:
             raise ValueError(
-                f"The file must hold the vectors `u` and `v` of `{self.name}`. For one written "
-                "with Keras's SpectralNormalization, follow the recipe in tfops's docs/porting.md. "
+                f"The file must hold the vectors `u` and `v` of `{self.name}`, and its gains only "
+                "if `learn_gain=True`. For one written with Keras's SpectralNormalization, follow "
+                "the recipe in tfops's docs/porting.md. "
                 f"Received: other weights ({error})"
             ) from None
 

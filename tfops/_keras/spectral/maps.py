@@ -26,9 +26,13 @@ class LinearMap(Protocol):
 
     target: Target
     sizes: tuple[int, int]
+    sigma_shape: tuple[int, ...]
 
     def normalise(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
         """The result of the raw op, with `weight` as the target's value."""
+
+    def per_weight(self, sigmas: tf.Tensor) -> tf.Tensor:
+        """A value for each sigma, laid out to multiply the entries of the weight that it scales."""
 
 
 class MatrixMap:
@@ -39,9 +43,17 @@ class MatrixMap:
         shape = tuple(target.variable.shape)
         outputs = math.prod(shape[axis] for axis in axes)
         self.sizes = (outputs, groups * math.prod(shape) // outputs)
+        self.sigma_shape: tuple[int, ...] = (groups,) if groups > 1 else ()
 
     def normalise(self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, **options: Any) -> Any:
         return raw.spectral_norm(weight, u, v, dim=self._axes, groups=self._groups, **options)
+
+    def per_weight(self, sigmas: tf.Tensor) -> tf.Tensor:
+        if self._groups == 1:
+            return sigmas
+        shape = [n if i in self._axes else 1 for i, n in enumerate(self.target.variable.shape)]
+        outputs = tf.tile(tf.reshape(sigmas, [-1, 1]), [1, self.sizes[0] // self._groups])
+        return tf.reshape(outputs, shape)
 
 
 class ConvolutionMap:
@@ -49,6 +61,8 @@ class ConvolutionMap:
 
     A separable convolution is one map, which its pointwise kernel scales.
     """
+
+    sigma_shape: tuple[int, ...] = ()
 
     def __init__(self, target: Target) -> None:
         self.target, layer = target, target.owner
@@ -71,6 +85,9 @@ class ConvolutionMap:
         # Always a graph, whatever `run_functions_eagerly` says: the adjoint of an eager operator
         # needs a tape, and in a variable's initializer all tapes are paused.
         return self._traced.get_concrete_function(*arguments, **options)(*arguments, **options)
+
+    def per_weight(self, sigmas: tf.Tensor) -> tf.Tensor:
+        return sigmas
 
     def _normalise(
         self, weight: tf.Tensor, u: tf.Tensor, v: tf.Tensor, *fixed: tf.Tensor, **options: Any
