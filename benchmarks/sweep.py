@@ -66,6 +66,7 @@ TREES = {
     "TreeConv, depth 2": lambda units: layers.TreeConv(units, activation="relu"),
     "TreeConv, depth 4": lambda units: layers.TreeConv(units, max_depth=4, activation="relu"),
     "TreeCoding": lambda _: layers.TreeCoding(),
+    "TreeLSTM": layers.TreeLSTM,
     "TreePool": lambda _: layers.TreePool(),
     "TreeParent": lambda _: layers.TreeParent(),
 }
@@ -182,7 +183,8 @@ def trees(_: int) -> Iterator[Case]:
     cases = [(kind, 128, 128) for kind in shapes.FORESTS[1:]]
     for name in TREES:
         for kind, features, units in cases + [("syntax", *widths) for widths in shapes.WIDTHS]:
-            width = f"{features} to {units}" if "Conv" in name else f"{features} features"
+            has_units = "Conv" in name or "LSTM" in name
+            width = f"{features} to {units}" if has_units else f"{features} features"
             yield Case(name, f"{name}, {width}, {kind}", on_trees(name, kind, features, units))
 
 

@@ -11,8 +11,10 @@ from torch.nn import functional
 Run = Callable[[], Any]
 
 
-def _run(forward: Callable[..., Any], training: bool, *shapes: tuple[int, ...]) -> Run:
-    sources = [torch.randn(shape, requires_grad=training) for shape in shapes]
+def _run(
+    forward: Callable[..., Any], training: bool, *shapes: tuple[int, ...], scale: float = 1
+) -> Run:
+    sources = [(scale * torch.randn(shape)).requires_grad_(training) for shape in shapes]
 
     def run() -> Any:
         y = forward(*sources)
@@ -45,6 +47,8 @@ def pool(name: str, rows: int, length: int, features: int, training: bool) -> Ru
 
 def tree(name: str, links: list[np.ndarray], features: int, units: int, training: bool) -> Run:
     """`links` are each node's flat parent and its position `p`, which cost PyTorch nothing."""
+    if name == "TreeLSTM":
+        return tree_lstm(links[0], features, units, training)
     parent, p = map(torch.from_numpy, links)
     above, row = parent + 1, (parent < 0).cumsum(0) - 1
 
@@ -77,3 +81,39 @@ def tree(name: str, links: list[np.ndarray], features: int, units: int, training
         "TreeParent": (lambda x: functional.pad(x, (0, 0, 1, 0)).index_select(0, above),),
     }[name.split(",")[0]]
     return _run(forward, training, (len(parent), features), *weights)
+
+
+def tree_lstm(parent: np.ndarray, features: int, units: int, training: bool) -> Run:
+    """Child-sum, one step for each height. The levels and their children cost PyTorch nothing."""
+    levels = [tuple(map(torch.from_numpy, level)) for level in _by_height(parent)]
+
+    def forward(x: Any, w: Any, u: Any, w_f: Any, u_f: Any, bias: Any, bias_f: Any) -> Any:
+        hs, cs = x.new_empty(len(x), units), x.new_empty(len(x), units)
+        for nodes, children, above in levels:
+            own = x.index_select(0, nodes)
+            gates, kept = torch.addmm(bias, own, w), 0
+            if len(children):
+                h, c = hs.index_select(0, children), cs.index_select(0, children)
+                gates = torch.addmm(gates, x.new_zeros(len(own), units).index_add_(0, above, h), u)
+                f = torch.addmm(torch.addmm(bias_f, own, w_f).index_select(0, above), h, u_f)
+                kept = x.new_zeros(len(own), units).index_add_(0, above, f.sigmoid() * c)
+            i, new, o = gates.chunk(3, 1)
+            c = i.sigmoid() * new.tanh() + kept
+            hs[nodes], cs[nodes] = o.sigmoid() * c.tanh(), c
+        return hs
+
+    kernels = [(rows, n * units) for n in (3, 1) for rows in (features, units)]
+    shapes = [(len(parent), features), *kernels, (3 * units,), (units,)]
+    return _run(forward, training, *shapes, scale=0.1)
+
+
+def _by_height(parent: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+    """For each height: its nodes, their children, and each child's parent among those nodes."""
+    height = np.zeros(len(parent) + 1, int)  # with a last entry for the roots' parent, -1
+    for node in reversed(range(len(parent))):  # parents come before their children
+        height[parent[node]] = max(height[parent[node]], height[node] + 1)
+    height[-1], levels = -1, []
+    for level in range(height.max() + 1):
+        nodes, children = (np.flatnonzero(x == level) for x in (height, height[parent]))
+        levels.append((nodes, children, np.searchsorted(nodes, parent[children])))
+    return levels

@@ -215,6 +215,35 @@ def tree_coding(nodes, parents, filter, bias, combination, edge_set=None):
     return [code(*forest) for forest in _forests(nodes, parents, edge_set)]
 
 
+def tree_lstm(nodes, parents, kernel, recurrent_kernel, bias=0, branching=None, edge_set=None):
+    """Equations 2 to 8 of Tai et al., or with `branching` their 9 to 14, node by node."""
+    units, n = kernel.shape[1] // 4, branching or 1
+    u_i, *u_f, u_c, u_o = np.split(recurrent_kernel, n + 3, 1)
+
+    def sigmoid(x):
+        return 1 / (1 + np.exp(-x))
+
+    def run(row, roots, children):
+        result = np.zeros((len(row), units), kernel.dtype)
+
+        def memory(node):
+            memories = [memory(child) for child in children[node]]
+            hs = result[children[node]]
+            below = np.pad(hs, [(0, n - len(hs)), (0, 0)]).ravel() if branching else hs.sum(0)
+            i, f, new, o = np.split(row[node] @ kernel + bias, 4)
+            c = sigmoid(i + below @ u_i) * np.tanh(new + below @ u_c)
+            for k, of_child in enumerate(memories):
+                c += sigmoid(f + (below @ u_f[k] if branching else hs[k] @ u_f[0])) * of_child
+            result[node] = sigmoid(o + below @ u_o) * np.tanh(c)
+            return c
+
+        for root in roots:
+            memory(root)
+        return result
+
+    return [run(*forest) for forest in _forests(nodes, parents, edge_set)]
+
+
 def tree_pool(nodes, parents, pool_type="max", top_fraction=0.6, pad_value=0.0, edge_set=None):
     def pool(row, roots, children):
         def under(node, depth, p):

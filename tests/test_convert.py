@@ -45,6 +45,7 @@ from tfops.layers import (
     ToRagged,
     TreeCoding,
     TreeConv,
+    TreeLSTM,
     TreeParent,
     TreePool,
 )
@@ -57,6 +58,7 @@ pytestmark = [
 
 IMAGES, SEQUENCES = tf.constant(normal(2, 3, 3, 6)), rows([3, 0, 4], 4)
 IDS = tf.constant([[1, 2, 3, 0], [0, 0, 0, 0], [0, 4, 1, 2]])
+WIDE_AND_DEEP = tf.ragged.constant([list(range(-1, 299)), [], [-1] + [0] * 599])
 # name: (the layers in turn, the inputs)
 CASES = {
     "shuffle_last": (lambda: [ShuffleChannel(3)], [IMAGES]),
@@ -109,6 +111,8 @@ CASES = {
     "attention": (lambda: [OnPadded(L.Attention())], [SEQUENCES, rows([1, 2, 3], 4)]),
     "tree": (lambda: [TreeConv(3, max_depth=3), SequencePool()], [SEQUENCES, PARENTS]),
     "tree_coding": (lambda: [TreeCoding(bias_initializer="ones")], [SEQUENCES, PARENTS]),
+    "tree_lstm": (lambda: [TreeLSTM(3)], [rows([300, 0, 600], 4), WIDE_AND_DEEP]),
+    "tree_lstm_n_ary": (lambda: [TreeLSTM(3, branching=2)], [SEQUENCES, PARENTS]),
     "tree_parts": (lambda: [TreePool("three_way", top_fraction=0.3)], [SEQUENCES, PARENTS]),
     "tree_root": (lambda: [TreePool("root")], [tf.constant(normal(3, 4, 4)), EDGES]),
     "tree_parent": (lambda: [TreeParent()], [SEQUENCES, PARENTS]),

@@ -69,6 +69,8 @@ class Call:
         unknown = {
             "filter": 0,
             "padding_data": 0,
+            "kernel": 0,
+            "recurrent_kernel": 0,
             "bias": 0,
             "combination": 0,
             "gamma": 0,
@@ -161,6 +163,8 @@ CODING = {
     "bias": normal(2),
     "combination": normal(2, 2, 2, seed=1),
 }
+CHILD_SUM = {**TREES, "kernel": normal(2, 8), "recurrent_kernel": normal(2, 8, seed=1)}
+N_ARY = {**CHILD_SUM, "recurrent_kernel": normal(6, 12), "bias": normal(8)}
 SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
 CONV_POOL = {"x": rows([3, 0, 4], 2), "filter": normal(6, 3), "bias": normal(3)}
 STREAM = {**SEQUENCES, "filter": normal(6, 3), "initial_state": normal(5, 4, 2)}
@@ -234,6 +238,8 @@ SAMPLES = [
     Call("ragged_tree_conv", "edges", BY_EDGES, {"parents": None}),
     Call("ragged_tree_conv", "narrowing", NARROWING, {"max_depth": 5}),
     Call("tree_coding", "forest", CODING),
+    Call("tree_lstm", "child_sum", CHILD_SUM),
+    Call("tree_lstm", "n_ary", N_ARY, {"branching": 3}),
     Call("tree_pool", "parts", TREES, {"pool_type": "three_way", "top_fraction": 0.2}),
     Call("tree_pool", "root", TREES, {"pool_type": "root", "pad_value": -2.0}),
     Call("tree_parent", "forest", TREES),
@@ -250,6 +256,7 @@ REPEATS = {
     "sequence_nest": ("words",),
     "sequence_pool": ("sum", "sqrt", "last"),
     "ragged_tree_conv": ("paper",),
+    "tree_lstm": ("child_sum",),
     "tree_pool": ("root",),
     "reshape": ("dense",),
 }
@@ -288,6 +295,7 @@ SPECTRAL, SHUFFLE, CONV = "spectral_norm-first", "shuffle_channel-first", "seque
 POOL, TREE, FOREST = "sequence_pool-max", "tree_conv-paddle", "ragged_tree_conv-paper"
 WINDOWS, TOP, EXPAND = "sequence_window_pool-max", "sequence_top_k-three", "sequence_expand-rows"
 CODES, PARTS, DOWN = "tree_coding-forest", "tree_pool-parts", "tree_parent-forest"
+LSTM = "tree_lstm-n_ary"
 
 # These show in the shapes, dtypes or options, and so raise while tracing.
 STATE, GROW, PICK = "sequence_conv-state", "sequence_conv_transpose-cut", "sequence_gather-rows"
@@ -452,6 +460,10 @@ BAD_ARGUMENTS = [
         r"`filter` must have shape \[2, 2, 2\].*\(2, 3, 2\)",
         filter=normal(2, 3, 2),
     ),
+    bad(LSTM, "kernel", r"`kernel` must have shape \[2, 4 \* units\].*7\)", kernel=normal(2, 7)),
+    bad(LSTM, "form", r"`recurrent_kernel` must have shape \[2, 8\].*\(6, 12\)", branching=None),
+    bad(LSTM, "bias", r"`bias` must have shape \[8\].*\(2,\)", bias=normal(2)),
+    bad(LSTM, "branching", r"`branching`.*=0", branching=0),
     bad(CODES, "bias", r"`bias` must have shape \[2\].*\(1,\)", bias=normal(1)),
     bad(CODES, "mix", r"`combination` must have shape.*\(2, 2\)", combination=normal(2, 2)),
     bad(CODES, "name", r"`activation` must be a function.*'relu'", TypeError, activation="relu"),
@@ -515,7 +527,7 @@ BAD_TREES = [
     bad(FOREST, "long", r"`parents`.*equal length.*tree\W+2", parents=_parents(-1, 0, 0, 0)),
     *(
         bad(op, "cycle", r"`parents` must have no cycle.*tree\W+2", parents=_parents(1, 2, 0))
-        for op in (CODES, PARTS, DOWN)
+        for op in (CODES, PARTS, DOWN, LSTM)
     ),
 ]
 

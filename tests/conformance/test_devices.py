@@ -82,7 +82,8 @@ def test_ops_stay_on_the_gpu(call, dtype):
     assert found
     assert [pair for pair in found if not has_gpu_kernel(*pair)] == []
     assert bool(compiled) == (call.op in WITH_KERNELS)
-    if call.op != "operator_norm":  # its loop ends on a result, and the operator is plain
+    # The first's loop ends on a result. The second's goes up the levels of the trees.
+    if call.op not in ("operator_norm", "tree_lstm"):
         assert waits(function.graph) == []
 
 

@@ -94,6 +94,8 @@ OWN_BRANCH = ("first", "centred", "grouped", "max", "max-apart", "three", "steps
 )
 @added(nesting=only(ORDER, lambda x: x == "FR"))
 def test_every_op(call, nesting, way):
+    if call.op == "tree_lstm" and way != "eager":
+        pytest.skip("Forward mode can't follow a loop in a graph.")
     check(nesting, way, *of_sources(call), call.op in NORMS)
 
 
@@ -111,9 +113,10 @@ def test_other_nestings(name, nesting, way):
 
 
 AFTER = ("sequence_pool-first", "sequence_softmax-steps", "sequence_window_pool-max-apart")
+LOOPLESS = [call for call in SAMPLES if call.op != "tree_lstm"]
 
 
-@added(call=only(SAMPLES, lambda call: str(call) in AFTER))
+@added(call=only(LOOPLESS, lambda call: str(call) in AFTER))
 def test_a_tangent_that_enters_after_the_op(call):
     function, xs = of_sources(call)
 

@@ -129,15 +129,19 @@ def test_second_order(call):
     assert_all_close(map(tf.convert_to_tensor, found), expected, 1e-6)
 
 
+NOT_VECTORISED = ("tree_lstm",)  # TensorFlow can't vectorise the stacks that its loop uses
+
+
 @each_backward
 @pytest.mark.slow
 def test_jacobian(call):
     leaves = call.leaves()
     sources = [leaves[i] for i in call.sources()]
-    with tf.GradientTape() as tape:
+    with tf.GradientTape(persistent=True) as tape:
         tape.watch(sources)
         output = call.flat(*leaves)
-    assert_all_close(tape.jacobian(output, sources), reference_jacobians(call, leaves))
+    found = tape.jacobian(output, sources, experimental_use_pfor=call.op not in NOT_VECTORISED)
+    assert_all_close(found, reference_jacobians(call, leaves))
 
 
 @each_backward
@@ -145,6 +149,10 @@ def test_jacobian(call):
 def test_tape_outside_vectorized_map(call):
     leaves = call.leaves()
     batch = tf.stack([leaves[0], leaves[0] * 0.5])
+    if call.op in NOT_VECTORISED:
+        with pytest.raises(ValueError, match="No pfor vectorization"):
+            tf.vectorized_map(lambda x: call.flat(x, *leaves[1:]), batch)
+        return
     with tf.GradientTape() as tape:
         tape.watch(batch)
         loss = tf.reduce_sum(tf.sin(tf.vectorized_map(lambda x: call.flat(x, *leaves[1:]), batch)))

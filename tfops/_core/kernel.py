@@ -23,7 +23,9 @@ __all__ = [
     "Source",
     "few_sizes",
     "forward_mode",
+    "inside_xla",
     "kernel",
+    "may_be_converted",
     "on_cpu",
     "on_gpu",
     "straight",
@@ -170,6 +172,16 @@ def on_gpu() -> bool:
 def straight() -> bool:
     """Whether an op must have no loop or branch over features."""
     return mode.current().straight
+
+
+def inside_xla() -> bool:
+    """Whether the caller compiles the whole graph, so that no value may decide a shape."""
+    return mode.current().inside_xla
+
+
+def may_be_converted() -> bool:
+    """Whether an op must keep to what LiteRT and ONNX can express."""
+    return mode.current().portable
 
 
 def forward_mode() -> bool:

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.packing import as_rows
-from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.quirks.masks import comes_later, masks_of
 from tfops._keras.shapes import Shape, shapes_of
 from tfops._keras.step_layer import StepLayer
@@ -36,7 +35,7 @@ class TreeLayer(StepLayer):
 
     def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real nodes, and the arguments `parents` and `edge_set` of a raw op."""
-        built_for = self.kernel.shape[0] if isinstance(self, FilterLayer) else None
+        built_for = self.kernel.shape[0] if hasattr(self, "kernel") else None
         self._node_features(shapes_of(inputs), built_for)
         nodes, links = inputs
         mask = self._node_mask(inputs, masks_of(nodes, mask)[0])

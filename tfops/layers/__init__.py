@@ -22,6 +22,7 @@ from tfops.layers._to_padded import ToPadded
 from tfops.layers._to_ragged import ToRagged
 from tfops.layers._tree_coding import TreeCoding
 from tfops.layers._tree_conv import TreeConv
+from tfops.layers._tree_lstm import TreeLSTM
 from tfops.layers._tree_parent import TreeParent
 from tfops.layers._tree_pool import TreePool
 
@@ -48,6 +49,7 @@ __all__ = [
     "ToRagged",
     "TreeCoding",
     "TreeConv",
+    "TreeLSTM",
     "TreeParent",
     "TreePool",
 ]

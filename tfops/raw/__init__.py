@@ -18,6 +18,7 @@ from tfops.raw._shuffle_channel import shuffle_channel
 from tfops.raw._spectral_norm import operator_norm, spectral_norm
 from tfops.raw._tree_coding import tree_coding
 from tfops.raw._tree_conv import ragged_tree_conv, tree_conv
+from tfops.raw._tree_lstm import tree_lstm
 from tfops.raw._tree_parent import tree_parent
 from tfops.raw._tree_pool import tree_pool
 
@@ -42,6 +43,7 @@ __all__ = [
     "spectral_norm",
     "tree_coding",
     "tree_conv",
+    "tree_lstm",
     "tree_parent",
     "tree_pool",
 ]

@@ -38,12 +38,12 @@ def over_forest(body: Callable[..., Any]) -> Callable[..., Any]:
     That takes `(nodes, links, *weights, validate, **options)`, with `links` from `check_trees`.
     """
 
-    @one_call(1, 1, 1, 1, 0, 0)
+    @one_call(1, 1, 1, 1, 0, 0, 0)
     def by_parents(x: Any, splits: Any, *rest: Any, validate: bool, **options: Any) -> Any:
         forest = from_parents(tf.shape(x)[0], splits, *rest[:2], validate=validate)
         return body(x, splits, forest, *rest[2:], **options)
 
-    @one_call(1, 1, 2, 0, 0)
+    @one_call(1, 1, 2, 0, 0, 0)
     def by_edges(x: Any, splits: Any, *rest: Any, validate: bool, **options: Any) -> Any:
         forest = from_edges(tf.shape(x)[0], splits, rest[0], validate=validate)
         return body(x, splits, forest, *rest[1:], **options)

@@ -1,0 +1,125 @@
+"""The Tree-LSTM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops import raw
+from tfops._core import checks
+from tfops._keras.base import register
+from tfops._keras.shapes import Shape
+from tfops._keras.tree_layer import TreeLayer
+
+_WEIGHTS = ("kernel", "recurrent", "bias")
+_SETTINGS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+@register
+class TreeLSTM(TreeLayer):
+    """Tai et al.'s Tree-LSTM: an LSTM that runs from the leaves up, and gives `h` for every node.
+
+    A node's output depends on its whole subtree, so `TreePool("root")` after it sums up a tree.
+    `raw.tree_lstm` has the maths and the weights' shapes.
+
+    Args:
+        units: The size of each node's output.
+        branching: None gives the child-sum form, for any number of children in any order. Its
+            weights are those of `keras.layers.LSTM`, which it equals on a chain. A number gives the
+            N-ary form, with weights for each position of a child. More children are then an error.
+        validate: Whether to raise on a malformed tree.
+        use_bias, unit_forget_bias, and the initializers, regularizers and constraints: As for
+            `keras.layers.LSTM`.
+
+    Shapes:
+        Nodes `[rows, nodes, features]` and their links, as `TreeConv` takes them, give
+        `[rows, nodes, units]`.
+
+    >>> nodes = tf.RaggedTensor.from_row_lengths(tf.ones([4, 8]), [3, 1])
+    >>> tfops.layers.TreeLSTM(5)([nodes, tf.ragged.constant([[-1, 0, 0], [-1]])]).shape
+    TensorShape([2, None, 5])
+    """
+
+    _arguments = ("units", "branching", "validate", "use_bias", "unit_forget_bias")
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        branching: int | None = None,
+        validate: bool = True,
+        use_bias: bool = True,
+        unit_forget_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.units = checks.integer("units", units, 1)
+        self.branching = None if branching is None else checks.integer("branching", branching, 1)
+        self.validate = validate
+        self.use_bias = use_bias
+        self.unit_forget_bias = unit_forget_bias
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.recurrent_regularizer = keras.regularizers.get(recurrent_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        self.recurrent_constraint = keras.constraints.get(recurrent_constraint)
+        self.bias_constraint = keras.constraints.get(bias_constraint)
+
+    def build(self, input_shape: Sequence[Shape]) -> None:
+        features, units, n = self._node_features(input_shape), self.units, self.branching or 1
+
+        def add(name: str, kind: str, shape: tuple[int, ...], **given: Any) -> keras.Variable:
+            settings = {key: getattr(self, f"{kind}_{key}") for key in _SETTINGS}
+            return self.add_weight(name=name, shape=shape, **settings | given)
+
+        self.kernel = add("kernel", "kernel", (features, 4 * units))
+        self.recurrent_kernel = add("recurrent_kernel", "recurrent", (n * units, (n + 3) * units))
+        self.bias = None
+        if self.use_bias:
+            self.bias = add("bias", "bias", (4 * units,), initializer=self._first_bias)
+
+    def _first_bias(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
+        bias = self.bias_initializer(shape, dtype=dtype)
+        if not self.unit_forget_bias:
+            return bias
+        i, f, c, o = tf.split(bias, 4)
+        return tf.concat([i, tf.ones_like(f), c, o], 0)
+
+    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.RaggedTensor:
+        return raw.tree_lstm(
+            rows,
+            kernel=self.kernel,
+            recurrent_kernel=self.recurrent_kernel,
+            bias=self.bias,
+            branching=self.branching,
+            validate=self.validate,
+            **links,
+        )
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        return (*super().compute_output_shape(input_shape)[:2], self.units)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            f"{kind}_{key}": module.serialize(getattr(self, f"{kind}_{key}"))
+            for kind in _WEIGHTS
+            for key, module in _SETTINGS.items()
+        }
