@@ -1,4 +1,4 @@
-"""`scaling.py [convolutions] [trees]`: time and peak tensor memory for each step, as sizes grow."""
+"""`scaling.py [convolutions] [trees] [lstm]`: time and peak memory for each step, as sizes grow."""
 
 import os
 
@@ -7,16 +7,18 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "1"  # only this allocator keeps a peak
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import workloads
+from racing import step_of
 from timing import header, row, seconds
 from with_tensorflow import ours, released
 from workloads import SEQUENCES, TREES, normal
 
-from tfops import raw
+from tfops import layers, raw
 
 MILLION, WIDTH = 10**6, 128
 TREE_OPS = {
@@ -36,12 +38,12 @@ def measure(
     return cost(run, total)
 
 
-def cost(run: Callable[[], Any], total: int) -> tuple[float, float]:
+def cost(run: Callable[[], Any], total: int, runs: int = 51) -> tuple[float, float]:
     """Microseconds and peak kilobytes for each step."""
     run()
     tf.config.experimental.reset_memory_stats("CPU:0")
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    times = [seconds(run) for _ in range(3 if total > 10**5 else 51)]
+    times = [seconds(run) for _ in range(3 if total > 10**5 else runs)]
     peak = tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
     return 1e6 * np.median(times) / total, peak / 1e3 / total
 
@@ -90,7 +92,22 @@ def trees() -> None:
             row(name, label, on_one_tree(op, parents[:10_000])[0], *on_one_tree(op, parents))
 
 
+def lstm() -> None:
+    layer = layers.TreeLSTM(WIDTH)
+    layer.build([(None, None, WIDTH), (None, None)])
+
+    def chain(count: int) -> list[tf.RaggedTensor]:
+        parents = tf.ragged.range([-1], [count - 1])
+        return [parents.with_values(normal(count, WIDTH)), parents]
+
+    header("TreeLSTM on a chain", "1,000 nodes, ms", "10,000, ms", "Ratio", "Ratio of peak memory")
+    for label, training in [("Training", True), ("Inference", False)]:
+        step = step_of(layer, training, chain(1))
+        short, long = (n * np.array(cost(partial(step, chain(n)), n, 5)) for n in (1000, 10_000))
+        row(label, short[0] / 1e3, long[0] / 1e3, *long / short)
+
+
 if __name__ == "__main__":
-    for table in (convolutions, trees):
+    for table in (convolutions, trees, lstm):
         if table.__name__ in sys.argv[1:] or not sys.argv[1:]:
             table()
