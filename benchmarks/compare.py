@@ -17,10 +17,15 @@ import with_tensorflow
 import workloads
 from timing import header, row, seconds
 
-NEW = [*workloads.GROUPED, *workloads.WINDOWS]  # which Paddle and 0.1.0 lack
-NAMES = [*workloads.SEQUENCES, *NEW, *workloads.TREES, *workloads.KERNELS, *workloads.IMAGES]
+NOT_IN_PADDLE = [*workloads.GROUPED, *workloads.WINDOWS]
+NAMES = [
+    *workloads.SEQUENCES,
+    *NOT_IN_PADDLE,
+    *workloads.TREES,
+    *workloads.KERNELS,
+    *workloads.IMAGES,
+]
 PEERS = {
-    "0.1.0": "#009e73",
     "Paddle": "#0072b2",
     "PyTorch": "#e69f00",
     "usual TensorFlow": "#cc79a7",
@@ -71,11 +76,8 @@ def measure(name: str, paddle: list[Paddle], rounds: int) -> dict[str, float]:
     """Median milliseconds. In each round, every contender in turn runs the stream of batches."""
     contenders = {
         "tfops": with_tensorflow.ours,
-        "0.1.0": with_tensorflow.released,
         "usual TensorFlow": with_tensorflow.usual,
     }
-    if name in NEW:
-        del contenders["0.1.0"]
     if importlib.util.find_spec("torch"):
         contenders["PyTorch"] = importlib.import_module("with_torch").pytorch
     contenders["floor"] = with_tensorflow.floor
@@ -118,7 +120,7 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
         rows = [(i, ms[peer] / ms["tfops"]) for i, ms in enumerate(results.values()) if peer in ms]
         if rows:
             places, ratios = np.transpose(rows)
-            bars = axes.barh(places + 0.17 * (offset - 2), ratios - 1, 0.16, 1, color=colour)
+            bars = axes.barh(places + 0.2 * (offset - 1.5), ratios - 1, 0.19, 1, color=colour)
             bars.set_label(peer)
             axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=1)
@@ -127,7 +129,7 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_yticks(range(len(results)), results)
     axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(PEERS), frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -145,7 +147,7 @@ def main() -> None:
     results = {}
     for name in arguments.names:
         # Neither one thread nor all is always the faster, so the faster counts.
-        runs_paddle = arguments.paddle and name not in NEW and not name.endswith("_last")
+        runs_paddle = arguments.paddle and name not in NOT_IN_PADDLE and not name.endswith("_last")
         paddle = [Paddle(arguments.paddle, n) for n in {1, os.cpu_count()} if runs_paddle]
         results[name] = measure(name, paddle, arguments.rounds)
         for worker in paddle:

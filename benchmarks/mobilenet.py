@@ -1,19 +1,13 @@
-"""Spectral norm on the 53 kernels of MobileNetV2, beside the plain model, on 224x224 images.
-
-Each version runs in a process of its own, so that none finds another's traces.
-"""
+"""Spectral norm on the 53 kernels of MobileNetV2, beside the plain model, on 224x224 images."""
 
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import subprocess
-import sys
 import time
 
 import keras
 import numpy as np
-import release
 from timing import header, row, seconds
 from workloads import normal
 
@@ -26,23 +20,18 @@ def compare(plain: keras.Model, model: keras.Model, method: str, *batch: np.ndar
     return [float(ours / theirs) for theirs, ours in (times[0], np.median(times[1:], 0))]
 
 
-def measure(version: str) -> None:
-    package = tfops if version == "tfops" else release.load()
+def main() -> None:
     plain = keras.applications.MobileNetV2(weights=None)
     start = time.perf_counter()
-    model = package.add_spectral_norm(plain)
+    model = tfops.add_spectral_norm(plain)
     adding = time.perf_counter() - start
     for x in (plain, model):
         x.compile("sgd", "sparse_categorical_crossentropy")
     training = compare(plain, model, "train_on_batch", normal(8, 224, 224, 3), np.arange(8))
     inference = [compare(plain, model, "predict_on_batch", normal(n, 224, 224, 3)) for n in (1, 8)]
-    row(version, adding, *training, inference[0][1], inference[1][1])
+    header("Adding, s", "First training step", "Later steps", "Inference, 1 image", "8 images")
+    row(adding, *training, inference[0][1], inference[1][1])
 
 
-if __name__ == "__main__" and len(sys.argv) == 1:
-    ratios = ["First training step", "Later steps", "Inference, 1 image", "8 images"]
-    header("Version", "Adding, s", *ratios)
-    for version in ("tfops", "0.1.0"):
-        subprocess.run([sys.executable, __file__, version], check=True)
-elif __name__ == "__main__":
-    measure(sys.argv[1])
+if __name__ == "__main__":
+    main()

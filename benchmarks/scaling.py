@@ -15,7 +15,7 @@ import tensorflow as tf
 import workloads
 from racing import step_of
 from timing import header, row, seconds
-from with_tensorflow import ours, released
+from with_tensorflow import ours
 from workloads import SEQUENCES, TREES, normal
 
 from tfops import layers, raw
@@ -29,12 +29,12 @@ TREE_OPS = {
 
 
 def measure(
-    contender: Any, name: str, lengths: np.ndarray, parents: np.ndarray | None = None
+    name: str, lengths: np.ndarray, parents: np.ndarray | None = None
 ) -> tuple[float, float]:
     w, total = workloads.arrays(name, 0)["w"], lengths.sum()
     features = w.shape[1 if name in SEQUENCES else 0]
     arrays = {"x": normal(total, features), "g": normal(total, w.shape[-1]), "w": w}
-    run = contender(name)({**arrays, "splits": np.cumsum([0, *lengths]), "parents": parents})
+    run = ours(name)({**arrays, "splits": np.cumsum([0, *lengths]), "parents": parents})
     return cost(run, total)
 
 
@@ -69,20 +69,19 @@ def shapes(count: int) -> dict[str, np.ndarray]:
 
 
 def convolutions() -> None:
-    header("Workload", "Version", "1x, us a step", "100x, us a step", "Ratio", "100x, kB a step")
+    header("Workload", "1x, us a step", "100x, us a step", "Ratio", "100x, kB a step")
     for name in [*SEQUENCES, *TREES]:
         layout = workloads.layout(name, 0)
         lengths, parents = np.diff(layout["splits"]), layout.get("parents", [])
-        for version, contender in [("tfops", ours), ("0.1.0", released)]:
-            (small, _), (large, peak) = (
-                measure(contender, name, np.tile(lengths, n), np.tile(parents, n)) for n in (1, 100)
-            )
-            row(name, version, small, large, large / small, peak)
+        (small, _), (large, peak) = (
+            measure(name, np.tile(lengths, n), np.tile(parents, n)) for n in (1, 100)
+        )
+        row(name, small, large, large / small, peak)
     header("A million steps, as", "Workload", "us a step", "kB a step")
     lengths = np.insert(np.diff(workloads.row_splits("reviews")), 32, MILLION)
-    row("One row among short ones", "reviews", *measure(ours, "reviews", lengths))
+    row("One row among short ones", "reviews", *measure("reviews", lengths))
     for label, parents in shapes(MILLION).items():
-        row(label, "ast_depth4", *measure(ours, "ast_depth4", np.array([MILLION]), parents))
+        row(label, "ast_depth4", *measure("ast_depth4", np.array([MILLION]), parents))
 
 
 def trees() -> None:

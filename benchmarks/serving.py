@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import release
 import tensorflow as tf
 import workloads
 from timing import header, row, seconds
@@ -19,17 +18,17 @@ import tfops
 REQUESTS, WORDS = 300, 5000
 
 
-def make_model(package: Any, trees: bool) -> keras.Model:
+def make_model(trees: bool) -> keras.Model:
     inputs = [
         keras.Input((None,), dtype="int32", ragged=True, name=name)
         for name in ("ids", "parents")[: 1 + trees]
     ]
     x = keras.layers.Embedding(WORDS, 128)(inputs[0])
     if trees:
-        parts = [package.layers.TreeConv(128, activation="tanh")([x, inputs[1]])]
+        parts = [tfops.layers.TreeConv(128, activation="tanh")([x, inputs[1]])]
     else:
-        parts = [package.layers.SequenceConv(128, n, activation="relu")(x) for n in (3, 4, 5)]
-    x = keras.layers.Concatenate()([package.layers.SequencePool()(part) for part in parts])
+        parts = [tfops.layers.SequenceConv(128, n, activation="relu")(x) for n in (3, 4, 5)]
+    x = keras.layers.Concatenate()([tfops.layers.SequencePool()(part) for part in parts])
     return keras.Model(inputs if trees else inputs[0], keras.layers.Dense(77)(x))
 
 
@@ -47,10 +46,10 @@ def request(number: int, trees: bool) -> dict[str, tf.Tensor]:
     return {k: tf.constant(x) for k, x in {**ids, "ids_row_splits": splits, **links}.items()}
 
 
-def measure(package: Any, trees: bool) -> list[Any]:
+def measure(trees: bool) -> list[Any]:
     requests = [request(number, trees) for number in range(REQUESTS)]
     with tempfile.TemporaryDirectory() as directory:
-        package.export_saved_model(make_model(package, trees), directory)
+        tfops.export_saved_model(make_model(trees), directory)
         loaded = tf.saved_model.load(directory)
     serve = loaded.signatures["serving_default"]
     cold, *later = 1e3 * np.array([[seconds(serve, **x) for x in requests] for _ in range(4)])
@@ -60,7 +59,6 @@ def measure(package: Any, trees: bool) -> list[Any]:
 
 if __name__ == "__main__":
     times = ["First, ms", "Median, ms", "99th percentile, ms"]
-    header("Model", "Version", *times, "Worst over its warm time", "Requests over 10x")
+    header("Model", *times, "Worst over its warm time", "Requests over 10x")
     for name in ("text", "trees"):
-        for version, package in [("tfops", tfops), ("0.1.0", release.load())]:
-            row(name, version, *measure(package, name == "trees"))
+        row(name, *measure(name == "trees"))

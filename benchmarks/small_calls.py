@@ -10,19 +10,18 @@ from typing import Any
 
 import keras
 import numpy as np
-import release
 import tensorflow as tf
 from timing import header, row, seconds
 from workloads import normal
 
-import tfops
+from tfops import layers
 
 LENGTHS = [20, 3, 11, 7, 16, 1, 9, 13]
 X = tf.RaggedTensor.from_row_lengths(normal(sum(LENGTHS), 32), LENGTHS)
 PARENTS = (tf.ragged.range(LENGTHS) - 1) // 2
 
 
-def calls(layers: Any) -> dict[str, Callable[[], Any]]:
+def calls() -> dict[str, Callable[[], Any]]:
     mask = tf.sequence_mask(LENGTHS)
     return {
         "SequenceConv": partial(layers.SequenceConv(32, 3), X),
@@ -34,9 +33,7 @@ def calls(layers: Any) -> dict[str, Callable[[], Any]]:
 
 if __name__ == "__main__":
     conv1d = partial(keras.layers.Conv1D(32, 3, padding="same"), X.to_tensor())
-    ours, released = calls(tfops.layers), calls(release.load().layers)
-    header("Layer", "Conv1D, ms", "tfops over Conv1D", "0.1.0 over Conv1D")
-    for name in ours:
-        times = [[seconds(run) for run in (conv1d, ours[name], released[name])] for _ in range(500)]
-        base, *others = np.median(times, 0)
-        row(name, 1e3 * base, *(x / base for x in others))
+    header("Layer", "Conv1D, ms", "tfops over Conv1D")
+    for name, call in calls().items():
+        theirs, ours = np.median([[seconds(conv1d), seconds(call)] for _ in range(500)], 0)
+        row(name, 1e3 * theirs, ours / theirs)

@@ -9,12 +9,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import release
 import tensorflow as tf
 import workloads
 from workloads import GROUPED, IMAGES, KERNELS, SEQUENCES, TREES, WINDOWS
 
-import tfops
+from tfops import raw
 
 Arrays = dict[str, np.ndarray]
 Prepare = Callable[[Arrays], Callable[[], Any]]
@@ -62,13 +61,7 @@ def pick_padded(arrays: Arrays) -> list[Any]:
     return [g, workloads.padded(arrays["x"], arrays["splits"]), *weights]
 
 
-def released(name: str) -> Prepare:
-    return ours(name, release.load())
-
-
-def ours(name: str, package: Any = tfops) -> Prepare:
-    raw = package.raw
-
+def ours(name: str) -> Prepare:
     def rows(values: tf.Tensor, splits: tf.Tensor) -> tf.RaggedTensor:
         return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
