@@ -1,7 +1,7 @@
 """`banking77.py TRAIN.csv TEST.csv`: small batches under `model.fit`, beside Keras's Conv1D.
 
-Banking77 is by PolyAI (PolyAI-LDN/task-specific-datasets), under CC BY 4.0. The baseline gets batches
-bucketed by length, and then shuffled batches that are padded to their longest text.
+Banking77 is by PolyAI (PolyAI-LDN/task-specific-datasets), under CC BY 4.0. The baseline gets
+batches bucketed by length, and then shuffled batches that are padded to their longest text.
 """
 
 import os

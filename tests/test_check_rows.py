@@ -165,6 +165,19 @@ def test_a_fixed_batch_size_and_a_recurrent_state():
     np.testing.assert_array_equal(model.layers[0].states[0].numpy(), before)
 
 
+def test_a_model_that_has_been_trained():
+    model = on_rows(lambda x: L.Dense(1)(SequencePool()(x)))
+    model.compile("sgd", "mse")
+    model.fit(X, normal(4, 1), verbose=0)
+    check_rows(model, X)
+
+
+def test_a_layer_may_hold_a_dict_whose_keys_cannot_be_sorted():
+    dense = L.Dense(2)
+    dense.notes = {1: "a", "b": 2}
+    check_rows(on_rows(PerStep(dense)), X)
+
+
 def test_the_tolerance_follows_the_dtype_unless_it_is_given():
     def model(dtype):
         return keras.Sequential([keras.Input((2,), dtype=dtype), Centring(1e-6, dtype=dtype)])

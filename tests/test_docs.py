@@ -1,25 +1,53 @@
-"""The docstrings, the README, the manual and the notebooks all run."""
+"""The code in the docstrings, the README and the manual runs, and the reference is complete."""
 
 import doctest
+import importlib.util
+import inspect
+import os
 import re
+import shutil
+import subprocess
+import sys
+import tomllib
 
 import keras
-import nbformat
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tfops
-from notebooks import run
-from tests.axes import added, only
 from tests.conformance.record import public
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
+WITH_OTHER_LIBRARIES = {"export.md", "porting.md", "serving.md"}  # each has a test of its own
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def code(page, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", read(page), re.S | re.M))
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
+
+
+def run_python(*arguments):
+    """In a fresh process, which keeps other frameworks out of the one that runs the tests."""
+    settings = {"PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}
+    settings["CI"] = "true"  # which turns OpenVINO's telemetry off
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.fixture(autouse=True)
@@ -37,44 +65,104 @@ def test_docstring(name):
     assert results.failed == 0
 
 
+@each([page for page in PAGES if code(page) and page.name not in WITH_OTHER_LIBRARIES])
 @pytest.mark.filterwarnings("ignore:Statistics for quantized inputs")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
-)
 @pytest.mark.slow
 def test_page_examples(page):
-    exec(compile("\n".join(examples(page)), page.name, "exec"), {})
+    exec(compile(code(page), page.name, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@needs("openvino")
+@pytest.mark.slow
+def test_the_export_page():
+    run_python("-c", code(DOCS / "export.md"))
+
+
+@needs("torch")
+@pytest.mark.slow
+def test_the_porting_page():
+    shutil.copytree(ROOT / "tests" / "data" / "paddle_checkpoint", ".", dirs_exist_ok=True)
+    as_in_paddle = """
+x = tf.RaggedTensor.from_row_lengths(np.arange(21, dtype="float32").reshape(7, 3) / 10, [2, 5])
+np.testing.assert_allclose(conv(x).values, np.load("outputs.npy"), atol=1e-5)
+for name, weight in weights.items():
+    np.testing.assert_array_equal(read_float32(f"params/{name}"), weight.ravel())
+"""
+    run_python("-c", code(DOCS / "porting.md") + as_in_paddle)
+
+
+@needs("tensorflow_serving")
+@pytest.mark.slow
+def test_the_serving_page(tmp_path):
+    from tests.stand_in_server import Models, serving
+
+    models = Models(tmp_path / "models")
+    with serving(models) as (grpc, rest):
+        page = code(DOCS / "serving.md").replace("localhost:8500", grpc)
+        page = page.replace("localhost:8501", rest)
+        assert "localhost" not in page
+        run_python("-c", page)
+    [reply] = models.warm_up("text")
+    assert tf.make_ndarray(reply.outputs["output_0"]).shape == (2, 2)
+
+
+@pytest.mark.slow
+def test_the_quickstart():
+    assert "same predictions" in run_python(ROOT / "examples" / "quickstart.py")
+
+
+@each([page for page in PAGES if code(page, "sh")])
+def test_commands_name_what_exists(page):
+    commands = re.sub("#.*", "", code(page, "sh"))
+    extras = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
+    for names in re.findall(r'"\.\[(.+?)\]"', commands):
+        assert set(names.split(",")) <= set(extras)
+    for module in re.findall(r"python -m (tests\S+)", commands):
+        assert importlib.util.find_spec(module)
+    for script, arguments in re.findall(r"python (\S+\.py)(.*)", commands):
+        source = read(ROOT / script)
+        for option in re.findall(r"--[\w-]+", arguments):
+            assert f'"{option}"' in source
+
+
+@each(PAGES)
+def test_every_block_is_of_a_kind_that_is_checked(page):
+    assert set(re.findall(r"^ *```(.*)", read(page), re.M)[::2]) <= {"python", "sh", "text"}
+    assert not re.search(r"^ +```", read(page), re.M)
+
+
+@each(PAGES)
 def test_links(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    prose = re.sub(r"```.*?```", "", read(page), flags=re.S)
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
 
 
-def outputs(notebook):
-    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+def reference_page(name):
+    return name.rpartition(".")[0].partition(".")[2] or "index"
 
 
-def figures(notebook):
-    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+def test_the_reference_lists_every_public_name():
+    """With the summary of its docstring, for those who read the pages without building them."""
+    for name, x in public().items():
+        source = os.path.relpath(inspect.getfile(inspect.unwrap(x.pretty if x is tfops.trees.Tree else x)), DOCS / "reference")
+        line = f"| [`{x.__name__}`]({source}) | {x.__doc__.splitlines()[0]} |"
+        assert line in read(DOCS / "reference" / f"{reference_page(name)}.md").splitlines()
 
 
-NOTEBOOKS = {path.stem: path for path in run.NOTEBOOKS}
-
-
-@added(name=NOTEBOOKS)
-def test_a_committed_notebook_is_small_and_clean(name):
-    committed = nbformat.read(NOTEBOOKS[name], as_version=4)
-    text = "".join(output.get("text", "") for output in outputs(committed))
-    assert not re.search(r"site-packages|/tmp/|/home/|Warning|WARNING", text)
-    assert NOTEBOOKS[name].stat().st_size < 300_000
-
-
-@added(name=only(NOTEBOOKS, lambda name: name == "3_ragged_text"))
+@needs("mkdocs")
 @pytest.mark.slow
-def test_a_notebook_runs(name, monkeypatch):
-    monkeypatch.setenv("TFOPS_QUICK", "1")
-    committed = nbformat.read(NOTEBOOKS[name], as_version=4)
-    assert figures(run.execute(NOTEBOOKS[name])) == figures(committed) > 0
+def test_the_site_documents_every_public_name(tmp_path):
+    run_python("-m", "mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
+    for name in public():
+        page = tmp_path / "site" / "docs" / "reference" / f"{reference_page(name)}.html"
+        assert f'id="{name}"' in read(page), name
+
+
+def test_the_readme_has_every_layer_in_its_first_table():
+    table = re.search(r"^\|.*?\n\n", read(ROOT / "README.md"), re.S | re.M)[0]
+    assert sorted(re.findall("`(.+?)`", table)) == sorted(tfops.layers.__all__)
+
+
+def test_the_changelog_starts_with_this_version():
+    assert re.search("^## (.+)", read(ROOT / "CHANGELOG.md"), re.M)[1] == tfops.__version__

@@ -1,4 +1,4 @@
-"""Every entry of the table of Keras's layers in `docs/sequences.md`."""
+"""Every entry of the tables of Keras's layers in `docs/keras-layers.md`."""
 
 import re
 
@@ -73,10 +73,10 @@ ENTRIES = {
 
 
 def table():
-    page = (ROOT / "docs" / "sequences.md").read_text(encoding="utf-8")
-    section = page.split("## Keras's layers")[1].split("\n## ")[0]
-    cells = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("| ")]
-    return {verdict.strip(): re.findall("`(.+?)`", names) for verdict, names in cells[1:]}
+    page = (ROOT / "docs" / "keras-layers.md").read_text(encoding="utf-8")
+    cells = [line.split("|")[1:3] for line in page.splitlines() if line.startswith("| ")]
+    found = {verdict.strip(): re.findall("`(.+?)`", names) for verdict, names in cells}
+    return {verdict: names for verdict, names in found.items() if names}
 
 
 TABLE = table()
@@ -92,11 +92,11 @@ def each_row(layer, call, x):
 
 
 def test_every_entry_is_run():
-    assert len(TABLE) == 5
+    assert len(TABLE) == 6
     assert {name for names in TABLE.values() for name in names} == set(ENTRIES)
 
 
-@pytest.mark.parametrize("name", TABLE["Works as is"])
+@pytest.mark.parametrize("name", TABLE["Works as is"] + TABLE["Right, but slow without `PerStep`"])
 def test_works_as_is(name):
     layer, call, x = entry(name)
     assert_close(call(layer, x), each_row(layer, call, x))
@@ -124,7 +124,7 @@ def test_needs_a_wrapper(wrapper, name):
         assert_close(found, each_row(layer, call, x))
 
 
-@pytest.mark.parametrize("name", TABLE["Silently wrong on ragged rows"])
+@pytest.mark.parametrize("name", TABLE["Silently wrong"])
 def test_silently_wrong_on_ragged_rows(name):
     layer, call, x = entry(name)
     found = call(layer, x)
@@ -132,7 +132,7 @@ def test_silently_wrong_on_ragged_rows(name):
 
 
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
-@pytest.mark.parametrize("name", TABLE["Silently wrong on padded rows"])
+@pytest.mark.parametrize("name", TABLE["Loses the mask or reads the padding"])
 @pytest.mark.slow
 def test_silently_wrong_on_padded_rows(name):
     layer, call, x = entry(name)

@@ -7,6 +7,8 @@ from tfops._export import export_saved_model
 from tfops._losses import PerStepLoss, PerStepMetric
 from tfops._transforms import add_spectral_norm, measure_spectral_norms, remove_spectral_norm
 
+__version__ = "0.3.0"
+
 __all__ = [
     "PerStepLoss",
     "PerStepMetric",

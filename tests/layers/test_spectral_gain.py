@@ -99,3 +99,19 @@ def test_a_weight_of_zeros_can_still_learn():
     assert not y.numpy().any()
     assert gradient.all()
     assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adam])
+def test_a_weight_of_zeros_starts_with_small_steps_and_goes_on_to_fit(optimizer):
+    layer = SpectralNorm(dense(np.zeros((3, 2))), learn_gain=True)
+    model = keras.Sequential([keras.Input((3,)), layer])
+    x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+    y = x[:, :2] * [1, -0.5]
+    model.compile(optimizer(1e-5), "mse")
+    model.train_on_batch(x, y)
+    assert 0 < np.abs(model(x)).max() < 1e-3
+
+    model.optimizer.learning_rate = 0.02
+    losses = [model.train_on_batch(x, y) for _ in range(300)]
+    print(losses[-1], np.mean((model(x) - y) ** 2), np.mean(y**2))
+    assert np.mean((model(x) - y) ** 2) < 0.1 * np.mean(y**2)

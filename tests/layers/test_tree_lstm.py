@@ -145,3 +145,21 @@ def test_where_nothing_can_raise_too_many_children_spoil_their_tree_alone():
         found = run(x, tf.ragged.constant([[-1, 0, 0], [-1, 0]]))
     assert np.isnan(found[0]).all()
     assert_close(found[1:], layer([x[1:], tf.ragged.constant([[-1, 0]])]))
+
+
+@slow
+def test_a_reloaded_export_has_gradients_under_a_persistent_tape(tmp_path):
+    x = keras.Input((None, RAGGED.shape[-1]), ragged=True)
+    parents = keras.Input((None,), dtype="int32", ragged=True)
+    model = keras.Model([x, parents], TreeLSTM(2)([x, parents]))
+    tfops.export_saved_model(model, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+
+    def gradients(run, weights):
+        with tf.GradientTape(persistent=True) as tape:
+            y = run([RAGGED, tf.cast(PARENTS, tf.int32)]).values
+        return tape.gradient(y, weights)
+
+    found = gradients(loaded.serve, loaded.trainable_variables)
+    for one, expected in zip(found, gradients(model, model.trainable_variables), strict=True):
+        assert_close(one, expected)
