@@ -145,7 +145,8 @@ def reference_page(name):
 def test_the_reference_lists_every_public_name():
     """With the summary of its docstring, for those who read the pages without building them."""
     for name, x in public().items():
-        source = os.path.relpath(inspect.getfile(inspect.unwrap(x.pretty if x is tfops.trees.Tree else x)), DOCS / "reference")
+        defined = x.pretty if x is tfops.trees.Tree else x  # `Tree` names the package as its module
+        source = os.path.relpath(inspect.getfile(inspect.unwrap(defined)), DOCS / "reference")
         line = f"| [`{x.__name__}`]({source}) | {x.__doc__.splitlines()[0]} |"
         assert line in read(DOCS / "reference" / f"{reference_page(name)}.md").splitlines()
 

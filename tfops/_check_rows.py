@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._keras.quirks.copying import first_call, is_graph
 from tfops._keras.quirks.masks import mask_of, with_mask
-from tfops._keras.quirks.sublayers import walk
+from tfops._keras.quirks.sublayers import held_by, walk
 from tfops._keras.shapes import is_ragged, shapes_of
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -124,7 +124,7 @@ def _changed(x: Any, change: Callable[..., Any], *arguments: Any) -> Any:
 def _run(layer: keras.Layer, inputs: Any) -> Any:
     # Copies, since MultiHeadAttention takes the mask off its input.
     inputs = keras.tree.map_structure(lambda x: _changed(x, tf.identity), inputs)
-    held = keras.tree.flatten([list(vars(x).values()) for _, x in walk(layer)])
+    held = [x for _, below in walk(layer) for x in held_by(below)]
     # The scope covers Keras's variables, but not TensorFlow's own.
     saved = [(x, x.numpy()) for x in held if isinstance(x, tf.Variable)]
     try:

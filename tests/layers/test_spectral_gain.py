@@ -107,11 +107,10 @@ def test_a_weight_of_zeros_starts_with_small_steps_and_goes_on_to_fit(optimizer)
     model = keras.Sequential([keras.Input((3,)), layer])
     x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
     y = x[:, :2] * [1, -0.5]
-    model.compile(optimizer(1e-5), "mse")
+    model.compile(optimizer(0.02), "mse")
     model.train_on_batch(x, y)
-    assert 0 < np.abs(model(x)).max() < 1e-3
+    assert 0 < np.abs(model(x)).max() < 1e-2
 
-    model.optimizer.learning_rate = 0.02
-    losses = [model.train_on_batch(x, y) for _ in range(300)]
-    print(losses[-1], np.mean((model(x) - y) ** 2), np.mean(y**2))
+    for _ in range(300):
+        model.train_on_batch(x, y)
     assert np.mean((model(x) - y) ** 2) < 0.1 * np.mean(y**2)

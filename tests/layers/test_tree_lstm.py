@@ -1,6 +1,7 @@
 """TreeLSTM."""
 
 import contextlib
+import gc
 import warnings
 
 import keras
@@ -148,18 +149,20 @@ def test_where_nothing_can_raise_too_many_children_spoil_their_tree_alone():
 
 
 @slow
-def test_a_reloaded_export_has_gradients_under_a_persistent_tape(tmp_path):
+def test_a_reloaded_export_has_second_derivatives_under_a_persistent_tape(tmp_path):
     x = keras.Input((None, RAGGED.shape[-1]), ragged=True)
     parents = keras.Input((None,), dtype="int32", ragged=True)
     model = keras.Model([x, parents], TreeLSTM(2)([x, parents]))
     tfops.export_saved_model(model, tmp_path)
     loaded = tf.saved_model.load(tmp_path)
 
-    def gradients(run, weights):
+    def derivatives(run):
         with tf.GradientTape(persistent=True) as tape:
+            tape.watch(RAGGED.values)
             y = run([RAGGED, tf.cast(PARENTS, tf.int32)]).values
-        return tape.gradient(y, weights)
+            first = tape.gradient(y, RAGGED.values)
+        return first, tape.gradient(first, RAGGED.values)
 
-    found = gradients(loaded.serve, loaded.trainable_variables)
-    for one, expected in zip(found, gradients(model, model.trainable_variables), strict=True):
-        assert_close(one, expected)
+    gc.collect()  # the graphs that were traced for the export
+    for found, expected in zip(derivatives(loaded.serve), derivatives(model), strict=True):
+        assert_close(found, expected)

@@ -38,6 +38,10 @@ from tfops._keras.stepwise import ignores_zeros
 from tfops._keras.wrapper import check_layer
 from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, check_tolerance
 
+# The first gain of a weight of zeros. At 0 it would never learn. At 1, the first update would take
+# the weight's norm from 0 to 1, however small the learning rate.
+_GAIN_OF_ZEROS = 1e-4
+
 
 @register
 class SpectralNorm(Normalising, Enclosing, BaseLayer):
@@ -226,7 +230,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         def first_gain(shape: Any, dtype: str) -> tf.Tensor:
             sigma = self._run(linear_map, tf.convert_to_tensor(u), tf.convert_to_tensor(v)).sigma
             sigma = tf.reshape(tf.cast(sigma, dtype), shape)
-            return tf.where(sigma > 0, sigma, tf.ones_like(sigma))  # a gain of 0 would never learn
+            return tf.where(sigma > 0, sigma, tf.cast(_GAIN_OF_ZEROS, sigma.dtype))
 
         gain = self._add("gain", linear_map.sigma_shape, first_gain, u.dtype, trainable=True)
         gain.trainable = self.trainable and linear_map.target.owner.trainable

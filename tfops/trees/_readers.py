@@ -120,7 +120,7 @@ def from_nltk(tree: Any, label: Label = None) -> Tree:
     >>> import nltk
     >>> tfops.trees.from_nltk(nltk.Tree.fromstring("(S (NP Dogs) (VP bark))"))
     Tree(labels=['S', 'NP', 'Dogs', 'VP', 'bark'], parents=[-1, 0, 1, 0, 3])
-    >>> words_only = lambda x: x if isinstance(x, str) else "phrase"
+    >>> words_only = lambda x: "phrase" if isinstance(x, nltk.Tree) else str(x)
     >>> tfops.trees.from_nltk(nltk.Tree.fromstring("(4 (2 a) (4 joy))"), words_only).labels
     ['phrase', 'phrase', 'a', 'phrase', 'joy']
     """

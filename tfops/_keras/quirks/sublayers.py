@@ -5,7 +5,7 @@ the order of `_ORDER` for Keras's composite layers; and for any other layer, the
 sublayers were assigned, which Keras records in the first of its attributes that holds any.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -24,12 +24,24 @@ _ORDER: dict[type, Callable[[Any, keras.Layer], int]] = {
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.Model):
         return layer.layers
-    held = keras.tree.flatten(list(vars(layer).values()))
-    found = list({id(x): x for x in held if isinstance(x, keras.Layer)}.values())
+    found = list({id(x): x for x in held_by(layer) if isinstance(x, keras.Layer)}.values())
     # Not for subclasses: one may have put sublayers of its own in between.
     if place := _ORDER.get(type(layer)):
         found.sort(key=lambda x: place(layer, x))
     return found
+
+
+def held_by(layer: keras.Layer) -> list[Any]:
+    """The values of the layer's attributes, and the items of any that are lists or dicts."""
+    return _flattened(list(vars(layer).values()))
+
+
+def _flattened(value: Any) -> list[Any]:
+    try:
+        return keras.tree.flatten(value)
+    except TypeError:  # Keras sorts a dict's keys, and some can't be sorted
+        items = value.values() if isinstance(value, Mapping) else value
+        return [leaf for item in items for leaf in _flattened(item)]
 
 
 def _place(item: Any, order: tuple[Any, ...]) -> int:

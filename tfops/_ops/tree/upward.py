@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfops._core.indexing import ceil_div, on_host, pad_to, with_shape
+from tfops._core.indexing import ceil_div, gather, on_host, pad_to, with_shape
 from tfops._core.kernel import inside_xla, may_be_converted
 from tfops._core.op import Op
 from tfops._ops.tree.cell import Cell, Children, MakeCell, State, pulled_back
@@ -65,7 +65,7 @@ def _eagerly(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
     return tf.concat(outputs, 0)
 
 
-def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
+def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels, move: Any = rearranged) -> tf.Tensor:
     """The fastest loop, and one whose autodiff is linear too.
 
     Each round pops its features off a stack and pushes its outputs on another, and the gradient of
@@ -88,7 +88,7 @@ def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
 
     sources, places, lengths = _last_part_first(levels.splits)
     inputs = ops.TensorListSplit(
-        tensor=rearranged(x, sources, places), element_shape=takes["element_shape"], lengths=lengths
+        tensor=move(x, sources, places), element_shape=takes["element_shape"], lengths=lengths
     )
     outputs, depth = ops.EmptyTensorList(max_num_elements=-1, **gives), levels.depth
     first = (tf.constant(0), inputs, outputs, empty)
@@ -145,4 +145,8 @@ def _paged(make: MakeCell, x: tf.Tensor, *rest: Any) -> tf.Tensor:
 def _paged_gradient(make: MakeCell, upstream: tf.Tensor, *rest: Any) -> Any:
     """Autodiff of the pages would take quadratic time, so this goes through the stacks."""
     *inputs, levels = rest
-    return pulled_back(lambda x, *w: _in_stacks(make(*w), x, levels), inputs, upstream)
+
+    def move(x: tf.Tensor, sources: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        return gather(x, sources)  # a SavedModel can't keep one custom gradient inside another
+
+    return pulled_back(lambda x, *w: _in_stacks(make(*w), x, levels, move), inputs, upstream)
