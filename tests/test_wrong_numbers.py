@@ -216,7 +216,7 @@ class TestMasksOnTrees:
 
     def test_with_an_edge_set(self):
         nodes = L.Embedding(4, 2, mask_zero=True)(tf.constant([[1, 0, 2]]))
-        with pytest.raises(Invalid, match=r"no mask drops.*2 nodes and 2 edges"):
+        with pytest.raises(Invalid, match=r"unmasked nodes.*2 nodes and 2 edges"):
             TreeConv(2)([nodes, EDGES[:1]])
 
 

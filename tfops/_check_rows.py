@@ -48,7 +48,8 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
     declared = model.inputs if is_graph(model) else []
     if isinstance(inputs, dict) and declared and all(x.name in inputs for x in declared):
         inputs = {x.name: inputs[x.name] for x in declared}
-        declared = sorted(declared, key=lambda x: x.name)  # the order of `batch`
+        # Keras flattens a dict in the order of its keys.
+        declared = sorted(declared, key=lambda x: x.name)
     batch = [x if is_ragged(x) else checks.dense("inputs", x) for x in keras.tree.flatten(inputs)]
     sizes = {x.shape[0] if x.shape.rank else 0 for x in batch}
     if len(sizes) != 1 or 0 in sizes:
@@ -80,20 +81,23 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
 
 
 def _growing(model: keras.Layer, batch: list[Any], declared: list[Any], run: Any) -> list[bool]:
-    """For each input, whether it is dense and of unknown length. An image has no one length."""
+    """For each input, whether zeros can be added to it.
+
+    It must be dense, with an unknown length and no other unknown size. That rules out images.
+    """
     grows = [not x.ragged and x.shape[1:2] == (None,) and None not in x.shape[2:] for x in declared]
     if any(grows) or isinstance(model, keras.Function):
         return grows
     grows = [not is_ragged(x) and x.shape.rank == 2 and x.dtype.is_integer for x in batch]
     try:
         run(_with_zeros(batch, grows))
-    except (ValueError, tf.errors.InvalidArgumentError):  # the model wants this very length
+    except (ValueError, tf.errors.InvalidArgumentError):  # the model takes only this length
         return []
     return grows
 
 
 def _trials(batch: list[Any], declared: list[Any], grows: list[bool]) -> Iterator[Any]:
-    """Each row to try, in words how it is tried, and the inputs."""
+    """Yield each row to try, a description of the trial for the error, and the inputs."""
     lengths = np.sum([_lengths(x) for x in batch], 0)
     copies = (declared[0].shape[0] if declared else None) or 1  # to fill a fixed batch size
     for row in dict.fromkeys([0, len(lengths) - 1, int(lengths.argmin()), int(lengths.argmax())]):
@@ -104,7 +108,7 @@ def _trials(batch: list[Any], declared: list[Any], grows: list[bool]) -> Iterato
 
 
 def _lengths(x: Any) -> Any:
-    """For each row, the number of its values, less the zeros of a dense one."""
+    """The number of values in each row. In a dense input, zeros don't count."""
     real = tf.ones_like(x, tf.int32) if is_ragged(x) else tf.cast(x != tf.zeros_like(x), tf.int32)
     return tf.reduce_sum(real, list(range(1, x.shape.rank))).numpy()
 
@@ -140,7 +144,10 @@ def _tensors(outputs: Any) -> list[Any]:
 
 
 def _differ(whole: Any, alone: Any, row: int, tolerance: float) -> bool:
-    """Whether the real steps of the row differ, or, with no mask, the entries that both have."""
+    """Whether the row's result differs between the two runs.
+
+    With a mask, this compares the real steps. With none, it compares the entries that both have.
+    """
     if not whole.shape.rank or alone.shape[0] not in (1, whole.shape[0]) or row >= whole.shape[0]:
         return False  # inside a model, a tensor may have no rows
     if _is_masked(whole) and _is_masked(alone):
@@ -156,7 +163,7 @@ def _differ(whole: Any, alone: Any, row: int, tolerance: float) -> bool:
     a, b = a.numpy()[common], b.numpy()[common]
     if not whole.dtype.is_floating:
         return not np.array_equal(a, b)
-    # Not the largest size, which may be that of a masked logit.
+    # Scale the tolerance by a typical size. The largest may be that of a masked logit.
     sizes = np.unique(np.abs(np.asarray(getattr(whole, "flat_values", whole), float)))
     usual = np.quantile([0, *sizes[np.isfinite(sizes)]], 0.9, method="lower")
     return not np.allclose(a.astype(float), b.astype(float), tolerance, tolerance * usual, True)

@@ -143,12 +143,12 @@ def _instance(name: str, identifier: Any, get: Any) -> Any:
 
 
 def _name_of(function: Any) -> str | None:
-    """Keras opens a name scope with it, which `<lambda>` or a leading underscore would fail."""
+    """A name that can open a name scope: not `<lambda>`, and with no leading underscore."""
     return re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII).lstrip("_") or None
 
 
 def _check_class_weight(given: Any) -> dict[int, float]:
-    """A saved config has its classes as text."""
+    """Check `class_weight`. Its keys may be strings, as they are in a saved config."""
     if not isinstance(given, Mapping) or not all(re.fullmatch(r"-?\d+", str(x)) for x in given):
         raise TypeError(
             f"`class_weight` must be a dict from integer classes to weights. Received: {given!r}"
@@ -191,9 +191,10 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
 def _flatten(
     y_true: Any, y_pred: Any, sample_weight: Any, alone: bool, ignore_class: int | None = None
 ) -> tuple[Any, ...]:
-    """The labels, predictions and weights of the real steps, each as one batch, and None.
+    """The labels, predictions and weights of the real steps, each as one batch, and a mask.
 
-    Under XLA, if each step is scored `alone`, stand-ins follow, and the last says which are real.
+    The last result is None except under XLA when each step is scored `alone`. Then stand-in steps
+    follow the real ones, and the last result says which are real.
     """
     y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
     y_true, mask = checks.same_steps("y_true", y_true, y_pred, "`y_pred`"), mask_of(y_pred)
@@ -248,7 +249,8 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
     if fit_has_class_weight():
         raise ValueError(
             "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "
-            "whole rows; pass it to `PerStepLoss` instead. Received: one in `fit` or its like"
+            "whole rows; pass it to `PerStepLoss` instead. Received: a `class_weight` in the "
+            "call of `fit`, `train_on_batch` or `evaluate`"
         )
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"
     weights = checks.same_sizes(weights, tf.size(weights), steps.row_count, message)

@@ -55,8 +55,8 @@ def add_spectral_norm(
             own = ["/".join(x.path) for x in targets]
             if any(x.answers_to(name) for name in own for x in found if x not in targets):
                 raise ValueError(
-                    "`exclude` must leave weights that `weight_names` can tell from the excluded "
-                    f"ones. Received: {own} in the layer `{layer.name}`"
+                    "`exclude` must not leave out a weight that has the same name as one to "
+                    f"normalise in the same layer. Received: {own} in the layer `{layer.name}`"
                 )
         settings = {**options, "weight_names": own or None, "trainable": layer.trainable}
         return SpectralNorm(layer, name=layer.name, **settings)

@@ -269,7 +269,7 @@ BAD_LAYERS = [
     (lambda: layers.ToPadded(3)(RAGGED), r"at most `length=3`.*one of 4", InvalidArgument),
     (lambda: layers.ToPadded(pad_value=0.5)(PARENTS), r"`pad_value`.*int32.*0.5"),
     (lambda: layers.ToRagged()(_padded(2, 3, 4)), r"must have a mask.*\(2, 3, 4\) with no mask"),
-    (lambda: layers.OnPadded(layers.SequencePool()), r"needs no wrapper.*SequencePool"),
+    (lambda: layers.OnPadded(layers.SequencePool()), r"without a wrapper.*SequencePool"),
     (lambda: layers.OnPadded(keras.layers.Conv1D(2, 3)), r"follow a mask.*use `SequenceConv`"),
     (lambda: layers.PerStep(keras.layers.LSTM(2))(RAGGED), r"use `OnPadded`.*LSTM"),
     (

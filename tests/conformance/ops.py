@@ -557,7 +557,7 @@ BAD_VALUES = [
     bad(
         NEST,
         "falls",
-        r"never fall.*row\W+3\W+has the id\W+0\W+after\W+1",
+        r"never decrease.*row\W+3\W+has the id\W+0\W+after\W+1",
         ids=id_rows([2] * 3, [], [0], [1, -1, 0, 0], []),
     ),
     bad(

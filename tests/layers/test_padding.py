@@ -123,7 +123,7 @@ def test_attention_from_one_batch_to_another(by_name, tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")([X, memory]), expected)
     y, scores = layer(X, memory, return_attention_scores=True)
     assert (tuple(y.shape), tuple(scores.shape)) == ((4, None, 4), (4, 2, 4, 5))
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"as many rows.*1 for 4"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"as many rows.*1 instead of 4"):
         layer(X, memory[:1])
 
 

@@ -10,8 +10,10 @@ import tensorflow as tf
 from tfops._core.indexing import ceil_div, first_rows, gather, on_host, pad_to, sizes, with_shape
 from tfops._core.precision import accumulator, widened
 
-SIZES = (512, 4096, 32768)  # what compiled kernels see on a CPU, whatever the number of items
-CPU_BLOCKS = 4  # so that a CPU, whose calls are cheap, wastes at most a fifth of its work on zeros
+# On a CPU, a compiled kernel sees only these numbers of items.
+SIZES = (512, 4096, 32768)
+# With at least this many blocks, a CPU spends at most a fifth of its work on added zeros.
+CPU_BLOCKS = 4
 
 
 class Source(NamedTuple):
@@ -35,7 +37,7 @@ class Source(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """`source.take(indices)`, put off to be done a block at a time. The items lie along `axis`."""
+    """A postponed `source.take(indices)`, done a block at a time. The items lie along `axis`."""
 
     source: Source
     indices: tf.Tensor
@@ -54,13 +56,13 @@ def count_of(items: Items) -> tf.Tensor:
 
 @on_host
 def fixed_size(count: tf.Tensor, blocks: int) -> tf.Tensor:
-    """The largest of `SIZES` of which the items fill at least `blocks`."""
+    """The largest size in `SIZES` at which `count` items fill at least `blocks` blocks."""
     return tf.reduce_max(tf.where(tf.constant(SIZES) <= count // blocks, SIZES, SIZES[0]))
 
 
 @on_host
 def rounded_up(count: tf.Tensor) -> tf.Tensor:
-    """The first power of two that is at least `count` and the smallest of `SIZES`."""
+    """`count` rounded up to a power of two, and to at least the smallest of `SIZES`."""
     powers = SIZES[0] * 2 ** np.arange(22, dtype="int32")
     return tf.maximum(tf.reduce_min(tf.where(count <= powers, powers, powers[-1])), count)
 
@@ -80,7 +82,7 @@ def at_once(function: Callable[..., Any], items: Items) -> list[tf.Tensor]:
 
 
 def with_room(items: Items, size: tf.Tensor) -> Iterator[tuple[tf.Tensor, int]]:
-    """The tensors of `size` items, with zeros after the last, each with the axis that varies.
+    """Pad each tensor with zeros to `size` items, and yield it with the axis of the items.
 
     A `Gather` gives two: its values, whose number is rounded up too, and its indices.
     """

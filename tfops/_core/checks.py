@@ -15,7 +15,7 @@ from tfops._core.indexing import beside, first_of, on_host
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 MAX_STEPS = 2**28  # every index that a kernel derives from a step still fits in int32
-MAX_ROWS = 2**24  # each costs work, though an empty one costs its sender nothing
+MAX_ROWS = 2**24  # limits the work that a request of empty rows can cause
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -163,8 +163,8 @@ def row_splits(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     return require(
         require(splits, rows <= MAX_ROWS, message, rows),
         ordered & closed & (total <= MAX_STEPS),
-        f"The row splits of `{name}` must start at 0, never fall, and end at the number of values, "
-        f"which is at most {MAX_STEPS}. Received: {{}} for {{}} values",
+        f"The row splits of `{name}` must start at 0, never decrease, and end at the number of "
+        f"values, which is at most {MAX_STEPS}. Received: {{}} for {{}} values",
         splits,
         total,
     )
@@ -207,11 +207,13 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
     if not ranks[0]:
         if x.shape[:2].is_fully_defined() and x.shape[:2].as_list() == like.shape[:2].as_list():
             return x
-        return same_sizes(x, tf.shape(x)[:2], tf.shape(like)[:2], rule + ". Received: {} for {}")
+        return same_sizes(
+            x, tf.shape(x)[:2], tf.shape(like)[:2], rule + ". Received: {} instead of {}"
+        )
     if all(a is b for a, b in zip(x.nested_row_splits, like.nested_row_splits, strict=True)):
         return x
     values = x.flat_values
-    message = rule + ". Received: row splits {} for {}, which first differ in row {}"
+    message = rule + ". Received: row splits {} instead of {}, which first differ in row {}"
     for found, wanted in zip(x.nested_row_splits, like.nested_row_splits, strict=True):
         fits, row = _compared(found, wanted)
         values = require(values, fits, message, found, wanted, row)

@@ -37,7 +37,7 @@ def beside(x: tf.Tensor, function: Callable[P, R]) -> Callable[P, R]:
 
 
 def sizes(x: tf.Tensor) -> list[Any]:
-    """Each size of `x`: an int where it is known, which saves ops, and otherwise a tensor."""
+    """The size of each axis of `x`: an int if it is known, which saves ops, or else a tensor."""
     return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape)]
 
 
@@ -79,7 +79,10 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
 
 
 def unless_finite(x: tf.Tensor, careful: Callable[[], R], plain: Callable[[], R]) -> R:
-    """`plain()` if all of `x` is finite, and otherwise `careful()`, which must suit any `x`."""
+    """Return `plain()` if all of `x` is finite, and otherwise `careful()`.
+
+    `careful` must be right for finite values too.
+    """
     now = mode.current()
     if now.straight or now.inside_xla:
         return careful()
@@ -98,7 +101,7 @@ def places_or_all(wanted: tf.Tensor) -> tf.Tensor:
 
 
 def first_of(flags: tf.Tensor) -> tf.Tensor:
-    """The index of the first true flag, or their number."""
+    """The index of the first true flag, or the number of flags if none is true."""
     count = tf.size(flags)
     return tf.reduce_min(tf.concat([tf.where(flags, tf.range(count), count), [count]], 0))
 

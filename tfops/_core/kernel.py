@@ -103,7 +103,7 @@ class Kernel:
         return blocks.in_blocks(function, items, size, joined, shared[0] if summed else None)
 
     def _in_one_call(self, items: Items, shared: Any, joined: int, options: Any) -> list[tf.Tensor]:
-        """The gathers go inside the call, so that XLA can fuse them and never store the windows."""
+        """Call the kernel with the gathers inside, so XLA fuses them and stores no windows."""
         count = blocks.count_of(items)
         tensors, axes = zip(*blocks.with_room(items, blocks.rounded_up(count)), strict=True)
         options = {**options, "gathered": tuple(isinstance(item, Gather) for item in items)}
@@ -137,7 +137,7 @@ class Kernel:
             return any_shape()
         if x.shape[0] is not None:
             return this_shape()
-        if x.shape.rank == 2:  # steps, whose number is any
+        if x.shape.rank == 2:  # a matrix of steps, whose number changes with every batch
             return any_shape()
         return tf.cond(
             tf.reduce_any(tf.equal(tf.shape(x)[0], USUAL_BATCHES)), this_shape, any_shape
@@ -146,7 +146,7 @@ class Kernel:
     def _compiled(
         self, tensors: Any, axes: Sequence[int | None], options: dict[str, Any], graph: Any = None
     ) -> Any:
-        """Only the items' `axes` are left unknown, so that one trace serves every size of block."""
+        """The compiled kernel. With the items' `axes` unknown, one trace serves all sizes."""
         specs = (
             tf.TensorSpec([None if i == axis else n for i, n in enumerate(x.shape)], x.dtype)
             for x, axis in zip(tensors, axes, strict=True)

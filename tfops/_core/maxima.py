@@ -26,12 +26,16 @@ def row_maxima(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         return as_they_are()
     if now.straight:
         return filled()
-    maxima = tf.cond(tf.reduce_all(lengths_of(splits) > 0), as_they_are, filled)  # to save the copy
+    # Adding the fillers copies `x`, so skip it when no row is empty.
+    maxima = tf.cond(tf.reduce_all(lengths_of(splits) > 0), as_they_are, filled)
     return tf.reshape(maxima, [rows, x.shape[1]])
 
 
 @on_host
 def _with_fillers(splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    """The rows of the steps, then of a filler for each row. Unneeded ones go to one row more."""
+    """The row of each step, followed by the rows of the filler steps.
+
+    Each empty row gets one filler. The other fillers go to an extra row at the end.
+    """
     empty, rows = tf.equal(lengths_of(splits), 0), tf.size(splits) - 1
     return tf.concat([row, tf.where(empty, tf.range(rows), rows), [rows]], 0)

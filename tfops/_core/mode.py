@@ -87,7 +87,8 @@ def _from_environment() -> bool | str:
 
 
 _xla = _from_environment()
-# What a context or a layer has asked for, and what the op in progress runs under.
+# `_ASKED` is the mode that a context or a layer has asked for. `_FIXED` is the mode of the op that
+# is running.
 _ASKED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_asked", default=None)
 _FIXED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_fixed", default=None)
 _INSIDE_XLA: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
@@ -129,13 +130,17 @@ def without_xla() -> contextlib.AbstractContextManager[None]:
 
 
 def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
-    """A layer can't tell `predict` from `model.export()`, so all its inference is portable."""
+    """The mode for a layer's call.
+
+    A layer can't tell `predict` from `model.export()`, so outside training it uses only ops that
+    converters can read.
+    """
     own = None if training is True else Mode(_xla, Target.PORTABLE, _has_gpu())
     return _setting(_ASKED, _ASKED.get() or own)
 
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
-    """An export is the same on every machine, since it may be served on another."""
+    """The mode for an export. It ignores this machine's devices, since another may serve it."""
     return _setting(_ASKED, Mode(xla, Target.EXPORT, gpu=False))
 
 
@@ -151,7 +156,7 @@ def in_forward_mode() -> contextlib.AbstractContextManager[None]:
 
 
 def fixed(mode: Mode) -> contextlib.AbstractContextManager[None]:
-    """Keep to `mode` in an op's inner graphs, and in its backward pass, which is traced later."""
+    """Use `mode` in an op's inner graphs, and in its backward pass, which is traced later."""
     return _setting(_FIXED, mode)
 
 
@@ -182,8 +187,12 @@ def _has_gpu() -> bool:
 
 
 def _inside_xla() -> bool:
-    """TensorFlow has no public way to ask, but it marks each `cond` that it traces for XLA."""
-    if tf.executing_eagerly() or not tf.inside_function():  # an `init_scope` is both
+    """Whether the graph that is being traced will be compiled by XLA as a whole.
+
+    TensorFlow has no public way to ask, but it marks each `cond` that it traces for XLA.
+    """
+    # An `init_scope` counts as inside a function, but it runs eagerly.
+    if tf.executing_eagerly() or not tf.inside_function():
         return False
     graph = tf.compat.v1.get_default_graph()
     if graph not in _INSIDE_XLA:
@@ -193,7 +202,7 @@ def _inside_xla() -> bool:
 
 
 def warn_if_compiled() -> None:
-    """Call this where the lengths of rows decide a shape."""
+    """Warn if XLA is compiling the graph. Call this where the lengths of rows decide a shape."""
     if not tf.executing_eagerly() and current().target is Target.XLA:
         _warn_once()
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfops._core import mode
 
-# Where `_probe` reports, since in a graph a custom gradient takes tensors alone.
+# `_probe` writes its answer here, since in a graph a custom gradient takes only tensors.
 _ASKED: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("tfops_probe")
 
 
@@ -61,8 +61,9 @@ class Op:
                     return [None] * count
                 inputs, layout, saved = recall()
                 upstream = tuple(map(_dense, upstream, shapes))
-                # An accumulator may follow these alone, as when its tangent enters after the op.
-                # It can't in a graph of their own, where a SavedModel would keep the probe.
+                # A `ForwardAccumulator` may follow the upstream gradients but not the inputs, as
+                # when its tangent enters after the op. That can't happen when the gradient has its
+                # own graph, so don't probe there: a SavedModel would keep the probe.
                 followed = _in_this_graph(inputs[0]) and followed_forward(upstream)
                 with mode.fixed(now._replace(xla=False, forward=True) if followed else now):
                     given = map(_differentiable, (*upstream, *inputs))

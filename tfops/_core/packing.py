@@ -142,7 +142,11 @@ def _flat(mask: tf.Tensor) -> tf.Tensor:
 @one_call(1)
 @on_host
 def _layout(mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """How many steps are kept before each, where the kept ones come from, and where each goes."""
+    """Three index vectors for packing.
+
+    They are the number of kept steps before each step, the source of each packed step, and the
+    packed place of each step.
+    """
     kept = tf.cast(mask, tf.int32)
     kept_before, count = splits_of(kept), tf.reduce_sum(kept)
     places = tf.where(mask, kept_before[:-1], count)

@@ -22,14 +22,14 @@ def require_none(
 def require_rows(
     result: tf.Tensor, wrong: tf.Tensor, message: str, *details: tf.Tensor
 ) -> tf.Tensor:
-    """The same for a flag for each row, whose number fills the first field of `message`."""
+    """`require_none` with one flag for each row. The row's index fills `message`'s first field."""
     return require_none(
         result, wrong, message, on_host(lambda: tf.range(tf.size(wrong)))(), *details
     )
 
 
 def spoiled_if(wrong: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """Inside a caller's XLA function, which drops the checks, any fault makes `x` NaN."""
+    """Make `x` NaN if anything is `wrong`, but only under a caller's XLA, which drops checks."""
     if not (mode.current().inside_xla and x.dtype.is_floating):
         return x
     return x + tf.cast(tf.where(tf.reduce_any(wrong), math.nan, 0.0), x.dtype)

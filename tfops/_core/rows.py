@@ -1,4 +1,8 @@
-"""Describing ragged rows slot by slot."""
+"""Where each step of a ragged batch lies.
+
+A row is one sequence, and a step is one of its elements. The steps of all rows lie end to end in
+the flat values, and a slot is an index into those.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -131,11 +135,12 @@ def same_outer_rows(name: str, x: tf.RaggedTensor, like: tf.RaggedTensor) -> tf.
     """Return `x` once it is known to have as many innermost rows as `like`, nested alike."""
     if x.ragged_rank != like.ragged_rank:
         raise ValueError(
-            f"`{name}` must be nested as `x` is. Received: shape {x.shape} for {like.shape}"
+            f"`{name}` must be nested as `x` is. "
+            f"Received: shape {x.shape}, where `x` has {like.shape}"
         )
     if x.ragged_rank > 1:
         ends = checks.same_steps(name, outer_rows(x), outer_rows(like), "the outer rows of `x`")
         return with_innermost(x, x.flat_values, checks.after(ends.flat_values, innermost_splits(x)))
-    message = f"`{name}` must have as many rows as `x`. Received: {{}} for {{}}"
+    message = f"`{name}` must have as many rows as `x`. Received: {{}}, where `x` has {{}}"
     found, wanted = (tf.size(y.row_splits) - 1 for y in (x, like))
     return with_innermost(x, x.values, checks.same_sizes(x.row_splits, found, wanted, message))

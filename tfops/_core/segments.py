@@ -53,7 +53,7 @@ class Segments(NamedTuple):
 
 def _sorted_sum(x: tf.Tensor, ids: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """`scatter_sum` of a matrix, for ascending `ids`."""
-    sums = tf.math.segment_sum(x, ids)  # which stops at the last id
+    sums = tf.math.segment_sum(x, ids)  # has no rows for segments after the last id
     sums = tf.pad(sums, [[0, count - tf.shape(sums)[0]], [0, 0]])
     sums.set_shape([None, x.shape[1]])
     return sums

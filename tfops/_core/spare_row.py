@@ -53,7 +53,7 @@ def where_real(real: tf.Tensor, x: tf.Tensor, other: Any = None) -> tf.Tensor:
 def with_stand_ins(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
     """Put a copy of the first real step in each spare slot, for a layer or a loss to work on.
 
-    That may give NaN for zeros, and that would spoil the gradients of its weights.
+    A layer or a loss may give NaN for a step of zeros, which would spoil its weights' gradients.
     """
     first = where_real(real[:1], tf.stop_gradient(x[:1]), x.dtype.is_floating)
     return where_real(real, x, first)
@@ -63,9 +63,10 @@ def cut_to_real(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
     """The real steps alone, in a shape that XLA bounds while it compiles and sets as it runs.
 
     XLA still stores every slot, and a few of its ops, such as `tf.roll`, read past the real ones.
-    Those slots hold NaN, so that it shows.
+    Those slots hold NaN, so that such a read gives NaN and not a plausible number.
     """
-    # A first spare slot, since any index that XLA adds is 0 or that of a spare slot.
+    # Put a spare slot first. Any index that XLA adds is 0 or points at a spare slot, so it then
+    # reads NaN.
     x, real = (tf.pad(y, [[1, 0]] + [[0, 0]] * (y.shape.rank - 1)) for y in (x, real))
     return tf.gather(
         where_real(real, x, math.nan if x.dtype.is_floating else 0), tf.where(real)[:, 0]

@@ -22,7 +22,7 @@ ROUNDS = 2
 @shared
 def total(x: tf.Tensor) -> tf.Tensor:
     """The sum over the first axis, in float32 for half precision."""
-    if mode.current().gpu:  # which adds in a tree of its own accord
+    if mode.current().gpu:  # a GPU's sum is pairwise, so it doesn't drift
         return tf.reduce_sum(widened(x), 0)
     (count, *shape), sums = sizes(x), []
     # Flat, since TensorFlow copies a slice of a matrix unless each of its rows is aligned.
@@ -36,7 +36,11 @@ def total(x: tf.Tensor) -> tf.Tensor:
 
 
 def outer_total(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """`x' y`. A matrix product works in chunks of its own, but one with a vector doesn't."""
+    """`x' y`, without drift.
+
+    TensorFlow's product of two matrices already sums in chunks, but its product with a vector
+    doesn't.
+    """
     if 1 not in (x.shape[1], y.shape[1]):
         return tf.matmul(x, y, transpose_a=True)
     return tf.reshape(tf.cast(total(widened(x) * widened(y)), x.dtype), [sizes(x)[1], -1])
@@ -44,7 +48,7 @@ def outer_total(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 @shared
 def row_sums(x: tf.Tensor, splits: tf.Tensor, *, rounds: int = ROUNDS) -> tf.Tensor:
-    """The sum of each row of the flat values `x`. One round is enough for counting."""
+    """The sum of each row of the flat values `x`. To add up counts, `rounds=1` is enough."""
     for ids, count in _rounds(splits, tf.shape(x)[0], rounds):
         x = scatter_sum(x, ids, count)
     return x

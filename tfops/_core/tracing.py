@@ -36,7 +36,8 @@ def traced(body: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
 
     @functools.lru_cache(maxsize=256)
     def graph(specs: Any, options: Any, now: mode.Mode) -> Any:
-        # Not a closure: TensorFlow would count all kernels' traces as one function's, and warn.
+        # Don't use a closure here. TensorFlow would count every kernel's traces as one function's,
+        # and warn of retracing.
         bound: Any = functools.partial(_call, body, options)
         bound.__name__ = name_of(body)
         with mode.fixed(now), tf.init_scope():

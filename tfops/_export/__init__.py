@@ -18,7 +18,11 @@ HALVES = (tf.float16, tf.bfloat16)
 
 
 class _Root(tf.Module):
-    """The loaded object. `tf.Module` works these two out as properties, which aren't saved."""
+    """The object that is saved.
+
+    It isn't a `tf.Module`, whose `variables` and `trainable_variables` are properties and so aren't
+    saved.
+    """
 
     variables: Any = None
     trainable_variables: Any = None

@@ -33,6 +33,7 @@ def save(root: Any, signatures: dict[str, Any], path: str) -> None:
     except BaseException:
         for source, target in reversed(moves):
             files.rename(target, source)
-        files.rmtree(scratch)  # not reached if the way back fails too, so nothing is lost
+        # If restoring the old files failed, this isn't reached, so they are never lost.
+        files.rmtree(scratch)
         raise
     files.rmtree(scratch)

@@ -11,7 +11,7 @@ from tfops._keras.quirks.sublayers import sublayers
 from tfops._keras.shapes import is_ragged
 from tfops._keras.wrapper import unwrapped
 
-# What reads a whole row, and follows a mask.
+# Layers that read a whole sequence, and respect a mask.
 MASKED = (
     layers.RNN,
     layers.Bidirectional,
@@ -21,7 +21,7 @@ MASKED = (
     layers.TimeDistributed,
     layers.GlobalAveragePooling1D,
 )
-# What reads along a row, and would take the padding for real steps.
+# Layers that read along a sequence, and would take the padding for real steps.
 _UNMASKED = {
     layers.Conv1D: "`SequenceConv`",
     (layers.DepthwiseConv1D, layers.SeparableConv1D): "`SequenceConv(groups=)`",
@@ -45,7 +45,7 @@ _READS_PADDING = (
 
 def check_for_on_padded(layer: keras.Layer) -> None:
     follows = layer.supports_masking or "mask" in inspect.signature(layer.call).parameters
-    if (instead := _instead_of(layer)) and not follows:  # a subclass may
+    if (instead := _instead_of(layer)) and not follows:  # a subclass may handle masks
         raise ValueError(
             f"`layer` must follow a mask, or it takes the padding for real steps; use {instead}. "
             f"Received: the {type(layer).__name__} `{layer.name}`"
@@ -73,7 +73,10 @@ def _padding_reader(layer: keras.Layer) -> keras.Layer | None:
 
 
 def check_for_per_step(layer: keras.Layer) -> None:
-    """For steps that are vectors, where a layer over rows would find no row, or one of them all."""
+    """Refuse a layer that reads along a sequence. Call this only when the steps are vectors.
+
+    Inside PerStep such a layer would find no sequence axis, or treat all the steps as one sequence.
+    """
     first = layer.layers[0] if isinstance(layer, keras.Sequential) and layer.layers else layer
     if isinstance(first, layers.Flatten | layers.Reshape):
         return

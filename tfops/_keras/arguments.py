@@ -75,7 +75,8 @@ class Arguments:
                 values[key] = masks
         fit_masks(self._layer, values)
         bound = inspect.BoundArguments(self._signature, values)
-        args = list(itertools.takewhile(_has_tensor, bound.args))  # Keras takes no others by place
+        # Keras accepts only tensors as positional arguments, so pass the rest by name.
+        args = list(itertools.takewhile(_has_tensor, bound.args))
         named = dict(list(zip(self._signature.parameters, bound.args, strict=False))[len(args) :])
         with passing_masks(self._layer):
             return self._layer(*args, **named, **bound.kwargs)

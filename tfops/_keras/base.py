@@ -33,8 +33,8 @@ class BaseLayer(OwnActivityLoss, KnowsForm):
     """Gives a layer its config, and an activity loss that covers the real steps alone."""
 
     _arguments: tuple[str, ...] = ()  # the attributes that go into the config as they are
-    _over_steps = False  # if false, Keras takes the activity loss of dense outputs
-    _has_steps: tuple[bool, ...] = (True,)  # for each output
+    _over_steps = False  # if false, leave the activity loss of dense outputs to Keras
+    _has_steps: tuple[bool, ...] = (True,)  # for each output, whether it has an axis of steps
 
     def __init__(self, **kwargs: Any) -> None:
         check_backend(self)
@@ -75,7 +75,7 @@ class BaseLayer(OwnActivityLoss, KnowsForm):
             return []
         masks = list(map(mask_of, outputs))
         if all(mask is None for mask in masks):
-            # Keras leaves the outputs bare in a stateless call, and for some masks given by name.
+            # Keras puts no mask on the outputs in a stateless call, or for some keyword masks.
             signature = inspect.signature(self.call)
             name = next(iter(signature.parameters))
             first = args[0] if args else kwargs[name]
@@ -94,7 +94,7 @@ class BaseLayer(OwnActivityLoss, KnowsForm):
 
 
 def _real_values(y: Any, mask: Any, has_steps: bool, allow_zeros: bool) -> tf.Tensor:
-    """`y` as one batch of its real steps, which under XLA zeros may follow."""
+    """The real steps of `y`, as one batch. Under XLA, steps of zeros may follow them."""
     values, mask = (getattr(x, "flat_values", x) for x in (y, mask))
     padded = has_steps and not is_ragged(y) if mask is None else mask.shape.rank == 2
     values = as_rows(values).values if padded else values

@@ -14,7 +14,8 @@ class FilterLayer(StepLayer):
     """A `StepLayer` with a filter, a bias and an activation, configured as Conv1D's are."""
 
     _outputs: tuple[int, ...]  # the shape of a step before the activation
-    _output_axes: tuple[int, ...] = ()  # of the kernel, if not those after the first two
+    # The kernel's output axes. Empty means all the axes after the first two.
+    _output_axes: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class FilterLayer(StepLayer):
         return activates_steps_alone(self.activation) and super()._can_keep_shapes()
 
     def _activated(self, step: tuple[int, ...]) -> Any:
-        """One activated step, to show its shape, which "glu" changes, and its dtype."""
+        """Activate one step, to learn the output's dtype and its shape, which "glu" changes."""
         activation = self.activation
         if isinstance(activation, keras.Layer) and type(activation) is not keras.layers.Activation:
             return activation(keras.KerasTensor((1, *step), self.compute_dtype))

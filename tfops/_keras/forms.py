@@ -17,7 +17,7 @@ from tfops._keras.shapes import is_ragged, is_tensor
 
 
 class Form(enum.IntEnum):
-    """A higher one overrides a lower."""
+    """What is known of a layer's input. A higher value overrides a lower one."""
 
     UNKNOWN = 0
     PADDED = 1  # there is a mask, or a fixed number of steps
@@ -49,7 +49,7 @@ class KnowsForm(keras.Layer):
         elif form is Form.UNKNOWN:
             masked = any(map(has_mask, before)) or any(map(makes_mask, layers))
             form = Form.PADDED if masked or _is_padded(tensors, kwargs) else form
-        # A layer inside a wrapper or an inner model has met only tensors with no history.
+        # Tell the sublayers too. Their own inputs don't show what they were computed from.
         for layer in [self, *layers]:
             if isinstance(layer, KnowsForm) and form > layer._form:
                 layer._form = form

@@ -52,8 +52,8 @@ def _before(layer: keras.Layer) -> Iterator[Any]:
 def _feeds(model: keras.Model, outside: list[Any]) -> dict[int, list[Any]]:
     """For each operation, those whose steps it takes. A shared layer counts by its first call.
 
-    That goes on through an inner model of one input or output, which counts as taking the steps of
-    its last operation.
+    The search continues into an inner model that has one input or output. Such a model is treated
+    as taking the steps of its last operation.
     """
     if isinstance(model, keras.Sequential):
         operations = model.layers

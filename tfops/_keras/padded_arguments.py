@@ -33,7 +33,8 @@ def padded_arguments(given: Arguments, first: Steps) -> dict[int, Padded]:
 def _must_stay_in_line(given: Arguments) -> bool:
     """Whether masked steps keep their places, since another argument may go with them step by step.
 
-    A recurrent state doesn't. A ragged key or value has its steps at the front, as the other must.
+    A recurrent state is not such an argument. If a key or a value is ragged, its steps are at the
+    front, so those of the other must move there too.
     """
     several = len(given.tensors) - len(given.named("initial_state")) > 1
     return several and not any(map(is_ragged, given.key_and_value() or ()))
@@ -48,7 +49,7 @@ def _as_many(key: tf.Tensor, *masks: tf.Tensor) -> tf.Tensor:
         return [tf.reduce_all(tf.equal(keys, values)), keys, values]
 
     fits, *lengths = compare()
-    message = "`key` must have as many steps in each row as `value`. Received: {} for {}"
+    message = "`key` must have as many steps in each row as `value`. Received: {} instead of {}"
     return tf.identity(checks.require(key, fits, message, *lengths))
 
 
@@ -83,9 +84,13 @@ def _beside(first: Steps, x: Any, mask: Any, in_place: bool) -> Padded:
         ends = checks.same_steps(name, outer_rows(rows), outer_rows(first.rows), like).flat_values
         values = checks.after(ends, rows.flat_values)
     elif rows.ragged_rank > 1:
-        raise ValueError(f"`{name}` must be nested as the first is. Received: shape {rows.shape}")
+        raise ValueError(
+            f"`{name}` must be nested as the first argument is. Received: shape {rows.shape}"
+        )
     else:
-        message = f"`{name}` must have as many rows as the first. Received: {{}} for {{}}"
+        message = (
+            f"`{name}` must have as many rows as the first argument. Received: {{}} instead of {{}}"
+        )
         values = checks.same_sizes(rows.values, steps.row_count, first.row_count, message)
     steps.rows = rows.with_flat_values(values)
     return _padded(steps, in_place)

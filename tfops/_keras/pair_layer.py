@@ -32,14 +32,18 @@ class PairLayer(StepLayer):
         return super().__call__(*args, **kwargs)
 
     def _form_changed(self) -> None:
-        """XLA can't raise an error for rows that don't fit, and integers can't show it as NaN."""
+        """Keep XLA off for integer inputs.
+
+        Under XLA, rows that don't match can't raise an error, and integers have no NaN to show it.
+        """
         super()._form_changed()
         self.supports_jit &= not self._met_integers
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self._check_pair(shapes_of(inputs))
         masks = masks_of(inputs, mask)
-        spare = mode.current().inside_xla and not any(map(is_ragged, inputs))  # both or neither
+        # Either both inputs get a spare row, or neither does.
+        spare = mode.current().inside_xla and not any(map(is_ragged, inputs))
         keep_shapes = spare and self._can_keep_shapes()
         x, other = (
             Steps(*pair, keep_shapes=keep_shapes) for pair in zip(inputs, masks, strict=True)

@@ -22,16 +22,16 @@ class StepLayer(BaseLayer):
     """
 
     _over_steps = True
-    _reads_rows = True  # and not each step alone
+    _reads_rows = True  # false for a layer that treats each step alone
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.supports_jit = False  # until its input is known to be padded
+        self.supports_jit = False  # `_form_changed` turns it on if the input is padded
         self._cloned_from_ragged = cloning_ragged_model()
         self._looked_for_mask = False
 
     def _form_changed(self) -> None:
-        """On ragged batches, XLA would compile the whole model again for each total length."""
+        """Allow XLA only for padded input. On ragged input it would compile for each length."""
         self.supports_jit = self._form is Form.PADDED and self._can_keep_shapes()
 
     def _can_keep_shapes(self) -> bool:

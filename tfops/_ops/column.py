@@ -25,9 +25,9 @@ MAX_DILATION = 8  # each row costs a gap of about half the window's span, howeve
 
 
 class Layout(NamedTuple):
-    step_of_cell: tf.Tensor  # `[pieces, cells]`, with the number of steps in a gap
-    cell_of_step: tf.Tensor  # not counting a repeat
-    output_of_slot: tf.Tensor  # `[pieces, slots]`, with the number of outputs in an unused slot
+    step_of_cell: tf.Tensor  # `[pieces, cells]`; a gap holds the number of steps
+    cell_of_step: tf.Tensor  # each step's own cell, not its copy in the piece before
+    output_of_slot: tf.Tensor  # `[pieces, slots]`; an unused slot holds the number of outputs
     slot_of_output: tf.Tensor
 
 
@@ -44,8 +44,8 @@ def suits(window: Window) -> bool:
 def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
     stride, lengths = window.stride, lengths_of(splits)
     outputs, before = window.output_length(lengths), -window.starts(lengths)
-    # Every row starts with a gap of `least` cells or more, which the row before may read too.
-    # `reach` is how many cells a row's windows need apart from those.
+    # Every row starts with a gap of at least `least` cells, which the windows of the row before may
+    # read too. `reach` is the number of cells that a row's windows need beyond that gap.
     least = (window.span - stride) // 2 if window.rule == "same" else window.up
     before, reach = before * tf.sign(lengths), (outputs - 1) * stride + (window.span - least)
     slots = splits_of(ceil_div(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
@@ -83,7 +83,10 @@ def _cut(slots: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _items_at(starts: tf.Tensor, splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """The item in each of `size` places when the rows begin at `starts`, or else their number."""
+    """The index of the item in each of `size` places, when the rows begin at `starts`.
+
+    A place between rows holds the number of items.
+    """
     count, lengths = splits[-1], lengths_of(splits)
     gaps = tf.concat([starts, [size]], 0) - tf.pad(starts + lengths, [[1, 0]])
     firsts = tf.stack([tf.fill(tf.shape(splits), count), splits], 1)
@@ -145,7 +148,10 @@ def _owners(layout: Layout) -> tuple[tf.Tensor, tf.Tensor]:
 
 @on_host
 def _repeats(layout: Layout, repeated: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The step of each repeat, or 0 in a gap, and which are steps. The last piece has none."""
+    """For each cell that repeats one of the next piece: its step, and whether it has one.
+
+    A gap gets the step 0. The last piece repeats nothing.
+    """
     steps = layout.step_of_cell[:-1, -repeated:, None]
     real = steps < tf.size(layout.cell_of_step)
     return tf.where(real, steps, 0), real

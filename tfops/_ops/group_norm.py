@@ -18,7 +18,8 @@ def count_groups(groups: Any, channels: int) -> int:
     count = channels if checks.integer("groups", groups, -1) == -1 else int(groups)
     if not count or channels % count:
         raise ValueError(
-            f"`groups` must divide the channels, or be -1. Received: groups={groups} for {channels}"
+            f"`groups` must divide the channels, or be -1. "
+            f"Received: groups={groups} for {channels} channels"
         )
     return count
 
@@ -51,6 +52,6 @@ def normalise(
 
 
 def _group_means(x: tf.Tensor, *, shape: tuple[int, int, int]) -> tf.Tensor:
-    """Give each entry the mean of its group. That is its own transpose."""
+    """Give each entry the mean of its group. This linear map is its own transpose."""
     means = tf.reduce_mean(tf.reshape(x, [-1, *shape]), [1, 3], keepdims=True)
     return with_shape(tf.reshape(tf.tile(means, [1, shape[0], 1, shape[2]]), tf.shape(x)), x.shape)

@@ -53,7 +53,8 @@ def _sources(
     slots = slots_of(checked_splits("indices", tf.size(indices), own), tf.size(indices))
     lengths = lengths_of(splits)
     length = spread(lengths, slots.row)
-    counts = spread(tf.cast(ordinary(lengths >= 0), tf.int32), slots.row) > 0  # not in a spare row
+    # False for the slots of a spare row, whose indices aren't checked.
+    counts = spread(tf.cast(ordinary(lengths >= 0), tf.int32), slots.row) > 0
     inside = (indices >= 0) & (indices < tf.cast(length, indices.dtype))
     wrong = counts & ~inside & tf.not_equal(indices, -1)
     sources = require_none(
@@ -84,7 +85,8 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
         *(slots.row, ids),
     )
     ids, kept = tf.cast(ids, tf.int32), ids >= 0
-    # `before` counts the kept steps, and `earlier` holds their ids after a 0.
+    # `before` is the number of kept steps before each step. `earlier` is a 0 followed by the ids of
+    # the kept steps.
     before = splits_of(tf.cast(kept, tf.int32))
     earlier = scatter_sum(
         tf.maximum(ids, 0), before[1:] * tf.cast(kept, tf.int32), tf.size(ids) + 1
@@ -95,10 +97,11 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
     ids = require_none(
         ids,
         kept & (ids < last),
-        "`ids` must never fall within a row. Received: row {} has the id {} after {}",
+        "`ids` must never decrease within a row. Received: row {} has the id {} after {}",
         *(slots.row, ids, last),
     )
-    rises = tf.where(kept, ids - last, 0)  # which add up to a row's last id, plus 1
+    # How far the id rises at each step. A row's rises add up to its last id plus 1.
+    rises = tf.where(kept, ids - last, 0)
     count = tf.reduce_sum(tf.cast(rises, tf.int64))
     message = f"`ids` must make at most {checks.MAX_ROWS} inner rows in all. Received: {{}}"
     rises = checks.require(rises, count <= checks.MAX_ROWS, message, count)

@@ -69,7 +69,8 @@ def _peaks(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         above = tf.where(tf.equal(x, x), tf.cast(x > -math.inf, x.dtype), tf.stop_gradient(x))
         # `vectorized_map` runs an untaken branch on no data, and needs the reshape for its shape.
         counts = tf.reshape(scatter_sum(above, row, rows), tf.shape(peaks))
-        return -tf.math.log(tf.sign(counts))  # NaN for a NaN, inf if all are -inf, and otherwise 0
+        # This is NaN for a row with a NaN, inf for a row of only -inf, and otherwise 0.
+        return -tf.math.log(tf.sign(counts))
 
     return peaks - tf.stop_gradient(unless_finite(x, corrections, lambda: tf.zeros_like(peaks)))
 

@@ -30,13 +30,14 @@ def _forward(x: tf.Tensor, splits: tf.Tensor) -> Saving:
 def _backward(
     g: tf.Tensor, x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor
 ) -> tf.Tensor:
-    y = _shares(x, splits, row, peaks)  # again, since second derivatives go through it
+    # Computed again, and not saved, so that second derivatives can go through it.
+    y = _shares(x, splits, row, peaks)
     return y * (g - tf.gather(row_sums(g * y, splits), row))
 
 
 def _shares(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
     [powers] = _powers.map([x, Gather(Source.of(peaks), row)])
-    # An empty row's sum gets a 1, which keeps its reciprocal finite.
+    # Add 1 to the sum of an empty row, to keep its reciprocal finite.
     empty = tf.cast(on_host(lambda: tf.equal(lengths_of(splits), 0)[:, None])(), x.dtype)
     sums = tf.add_n([row_sums(powers, splits), tf.tile(empty, [1, x.shape[1]])])
     return powers * gather(reciprocal(sums), row)

@@ -22,8 +22,10 @@ from tfops._core.rows import (
 from tfops._core.spare_row import has_spare_row, padded_length
 
 MAX_K = 2**16
-LEAST_TILE = 3  # steps. Smaller tiles save less than they cost.
-MOST_PADDING = 16  # times the input and the output. With more, sorting is the faster.
+LEAST_TILE = 3  # the fewest steps in a tile; smaller tiles cost more than they save
+# Padding may take this many times the size of the input and the output. Beyond that, sorting is
+# faster.
+MOST_PADDING = 16
 
 
 @over_rows
@@ -38,13 +40,17 @@ def _cells(x: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
     """`[rows, k, features]`: the chosen entries of the flattened `x`, or of a step after it."""
     x = widened(x)
     infinity = tf.constant(math.inf, x.dtype)
-    keys = unless_finite(x, lambda: tf.where(tf.equal(x, x), x, infinity), lambda: x)  # NaN shows
+    # Rank NaN as infinity, so that it is chosen and appears in the output.
+    keys = unless_finite(x, lambda: tf.where(tf.equal(x, x), x, infinity), lambda: x)
     slots = (_by_tiles if on_cpu() else _largest)(keys, splits, k, _longest(splits))
     return tf.transpose(_cells_of(slots, splits, keys), [0, 2, 1])
 
 
 def _cells_of(slots: tf.Tensor, splits: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """For `[rows, features, n]` slots. A short row's choices run on into the slots after it."""
+    """Turn `[rows, features, n]` slots into indices into the flattened `x`.
+
+    A short row's last choices lie past its end. They are sent to the step after the last.
+    """
     total, features = tf.cast(tf.shape(x)[0], slots.dtype), x.shape[1]
     ends = tf.cast(splits[1:, None, None], slots.dtype)
     slots = tf.maximum(slots, tf.cast(slots >= ends, slots.dtype) * total)
@@ -116,7 +122,7 @@ def _ascending(ids: tf.Tensor) -> tf.Tensor:
 
 
 def _extended(keys: tf.Tensor) -> tf.Tensor:
-    """The keys, and then a step that beats none of them."""
+    """The keys, followed by one more step that is no larger than any of them."""
     # Not `tf.pad`, whose value TensorFlow 2.18's `vectorized_map` replaces with 0. And -inf would
     # ruin the range of a graph that is quantised.
     lowest = tf.constant(-math.inf, keys.dtype) if on_cpu() else tf.reduce_min(keys)

@@ -81,8 +81,8 @@ def _matched(short: tf.Tensor, long: tf.Tensor, window: Window) -> tuple[tf.Tens
     found, wanted = lengths_of(short), lengths_of(long)
     wrong = ordinary(tf.not_equal(found, window.output_length(wanted)))
     message = (
-        f"Each row of `x` must be as long as that of `like` over {window.stride}, rounded up. "
-        "Received: row {} has {} steps in `x` and {} in `like`"
+        f"The length of each row of `x` must be its length in `like` divided by {window.stride}, "
+        "rounded up. Received: row {} has {} steps in `x` and {} in `like`"
     )
     return require_rows(long, wrong, message, found, wanted), wrong
 
@@ -109,7 +109,7 @@ def repeat(x: tf.RaggedTensor, like: tf.RaggedTensor | None, size: int) -> tf.Ra
 
 @lengthening
 def _repeat_all(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
-    """With nothing to cut, where the rows end doesn't matter."""
+    """Repeat every step. When no row is cut short, this doesn't need the splits."""
     x = checks.after(total, x)
     if not x.dtype.is_floating:
         return on_host(_copies)(x, total, size=window.stride)

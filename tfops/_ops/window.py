@@ -95,7 +95,8 @@ class Reads(NamedTuple):
 
     def steps(self, offsets: Any) -> tf.Tensor:
         """`[offsets, slots]`: the steps at `offsets` from each anchor."""
-        return tf.reshape(tf.cast(offsets, tf.int32), [-1, 1]) + self.anchor  # fastest this way up
+        # Offsets on the first axis are faster than on the last.
+        return tf.reshape(tf.cast(offsets, tf.int32), [-1, 1]) + self.anchor
 
     def indices(self, steps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
         """The slots that hold `steps`. Outside the row it is `total`, which reads as zeros."""

@@ -57,7 +57,7 @@ class OnPadded(Proxy, StepLayer):
         super().__init__(**{"autocast": False, **kwargs})
         if any(isinstance(x, StepLayer) for x in (layer, getattr(layer, "layer", None))):
             raise ValueError(
-                "`layer` must want padded input; one of tfops's needs no wrapper. "
+                "`layer` must not be a tfops layer, which takes ragged input without a wrapper. "
                 f"Received: the {type(layer).__name__} `{layer.name}`"
             )
         check_for_on_padded(layer)
@@ -99,7 +99,7 @@ class OnPadded(Proxy, StepLayer):
             y = checks.same_steps("outputs", y, real, "the first argument, or a known length")
             places = on_host(tf.reverse)(real, [1]) if self._reverses else real
             values = (SparePacking if steps.spare else Packing)(places).pack(as_rows(y).values)
-            if steps.spare:  # a batch with no steps was given one
+            if steps.spare:  # drop the step that was added to a batch with none
                 values = first_rows(values, tf.shape(steps.rows.values)[0])
             return steps.restore(values)
 
@@ -108,7 +108,7 @@ class OnPadded(Proxy, StepLayer):
         return keras.tree.pack_sequence_as(outputs, flat)
 
     def _can_keep_shapes(self) -> bool:
-        """Keras's activity loss covers the padding, of which there would be more."""
+        """False if a sublayer has an activity loss, since Keras would count the extra padding."""
         inside = any(x.activity_regularizer is not None for _, x in walk(self.layer))
         return not inside and super()._can_keep_shapes()
 

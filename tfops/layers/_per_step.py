@@ -86,7 +86,8 @@ class PerStep(Wrapper, StepLayer):
             check_for_per_step(self.layer)
         try:
             build_by_call(self.layer, shapes)
-        except (ValueError, IndexError):  # from inside a model
+        except (ValueError, IndexError):
+            # The cause may be a sublayer that reads along a sequence. If so, name it.
             for _, layer in walk(self.layer) if max(ranks) <= 2 else ():
                 check_for_per_step(layer)
             raise
@@ -120,11 +121,14 @@ class PerStep(Wrapper, StepLayer):
         return steps.restore(values)
 
     def _report_inner_mask(self, outputs: tf.Tensor, steps: Steps) -> None:
-        """A mask of the steps would be lost. One within a step, as of its letters, is fine."""
+        """Report an inner layer that masks steps, since that mask would be lost.
+
+        A mask inside a step, such as one over a word's letters, is fine.
+        """
         if self._looked_for_mask_makers:
             return
         for maker in filter(makes_mask, (x for _, x in walk(self.layer))):
-            if hasattr(maker, "output"):  # which only a layer of a graph has
+            if hasattr(maker, "output"):  # true only inside a Functional or Sequential model
                 over_steps = len(maker.output.shape) == 2 and not hasattr(maker, "_reads_rows")
             else:
                 over_steps = getattr(mask_of(outputs), "ndim", 0) == 1
@@ -141,7 +145,7 @@ class PerStep(Wrapper, StepLayer):
         return takes_step_mask(self.layer) and super()._can_keep_shapes()
 
     def _may_count_steps(self, flat: list[tf.Tensor]) -> bool:
-        """A lookup has no statistics, nor have some of Keras's own layers."""
+        """Whether the layer may keep statistics. Lookups and some of Keras's own layers don't."""
         if type(self.layer) in _NO_STATISTICS and self.layer.activity_regularizer is None:
             return isinstance(getattr(self.layer, "activation", None), keras.Layer)
         return any(x.dtype.is_floating for x in flat) or bool(self.layer.weights)
@@ -149,7 +153,11 @@ class PerStep(Wrapper, StepLayer):
     def _guarded(
         self, run: Callable[..., tf.Tensor], flat: list[tf.Tensor], real: tf.Tensor | None
     ) -> tf.Tensor:
-        """Statistics over no steps are NaN, so show the layer a stand-in, which leaves no trace."""
+        """Run the layer safely on a batch that may have no steps.
+
+        Statistics over no steps are NaN. So the layer gets a stand-in step, and its updates are
+        dropped.
+        """
         count = tf.shape(flat[0])[0]
 
         def at_least_one(x: tf.Tensor) -> tf.Tensor:

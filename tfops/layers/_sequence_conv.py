@@ -25,8 +25,8 @@ class SequenceConv(ConvLayer, WindowLayer):
         padding: `"same"`, `"causal"` or `"valid"`, under which a row shorter than the window
             becomes empty.
         dilation_rate: The distance between the steps of a window.
-        groups: Into how many runs the features and the filters are cut. Each run of filters reads
-            its own run of features, so as many groups as features is depthwise.
+        groups: The number of groups to split the features and the filters into, as in `Conv1D`.
+            With one group for each feature, the convolution is depthwise.
         context_start: The offset of a window's first step, in place of `padding`. PaddlePaddle's
             layer uses `-(kernel_size // 2)`.
         padding_trainable: Whether to read a third weight, `padding_data`, outside each row in

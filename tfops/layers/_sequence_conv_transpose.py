@@ -19,7 +19,7 @@ class SequenceConvTranspose(FilterLayer, GrowingLayer):
     """`Conv1DTranspose(padding="same")` applied to each row alone, with the same weights.
 
     Called on `[x, like]`, it cuts each row at its end to the length of `like`'s, as a skip
-    connection needs. That length, over `strides` and rounded up, must be the row's in `x`.
+    connection needs. That length, divided by `strides` and rounded up, must be the length in `x`.
 
     Args:
         filters: The number of output features.

@@ -24,7 +24,7 @@ class SequenceGroupNorm(StepLayer):
     """`GroupNormalization` applied to each row alone, with the same weights.
 
     Args:
-        groups: Into how many runs the channels are cut. -1 gives each its own: instance norm.
+        groups: The number of groups of channels. -1 makes each channel a group: instance norm.
         epsilon: Added to each variance.
         center, scale: Whether to add the weight `beta`, and to multiply by `gamma`.
         The initializers, regularizers and constraints: As for `GroupNormalization`.

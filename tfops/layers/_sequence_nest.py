@@ -20,8 +20,8 @@ from tfops._keras.steps import Steps
 class SequenceNest(RowLayer):
     """Called on `[x, ids]`: nest each row, so that inner row `i` holds the steps with the id `i`.
 
-    With a tokenizer's word ids, `SequencePool` then gives a vector for each word. Ids may not fall
-    within a row. One that is skipped makes an empty inner row, and a step with -1 is dropped.
+    With a tokenizer's word ids, `SequencePool` then gives a vector for each word. Ids must not
+    decrease within a row. A skipped id makes an empty inner row, and a step with -1 is dropped.
 
     Shapes:
         `[rows, steps, ...]` and integers `[rows, steps]`, both ragged or both padded, give ragged

@@ -88,8 +88,8 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         *("power_iterations", "weight_names", "axis", "max_norm", "operator_norm"),
         *("epsilon", "seed", "tolerance", "per_group", "learn_gain"),
     )
-    _has_steps = (False,)  # with no mask, its activity loss sees the outputs as they are
-    _treats_samples_alone = True  # if its layer does
+    _has_steps = (False,)  # with no mask, the activity loss covers all of the outputs
+    _treats_samples_alone = True  # provided that the wrapped layer does too
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         return super().__call__(*args, **kwargs)
 
     def _building(self) -> contextlib.AbstractContextManager[Any]:
-        """A gain starts from the weight's value, so both are made eagerly, even while tracing."""
+        """The scope to build in. A gain needs the weight's value, so with one, build eagerly."""
         return tf.init_scope() if self.learn_gain else contextlib.nullcontext()
 
     def _call_symbolically(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -204,12 +204,12 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         return targets
 
     def _add_vectors(self, linear_map: LinearMap) -> None:
-        """Warm up in the initializers: Keras may put off creating the wrapped layer's weights."""
+        """Add `u` and `v`. They converge in their initializers, since the weight may come later."""
         dtype = accumulator(tf.as_dtype(linear_map.target.variable.dtype))
         seed = self.seed or 0
 
-        # A zero `v` counts as stale, so tracking converges. While a graph is being traced the
-        # weight may have no value yet, and that is left to the first call.
+        # A zero `v` counts as stale, which makes the iteration run until it converges. While a
+        # graph is being traced the weight may have no value yet, so the first call does that.
         def first_u(shape: Any, dtype: str) -> tf.Tensor:
             start = tf.math.l2_normalize(keras.random.normal(shape, dtype=dtype, seed=seed))
             zeros = tf.zeros(linear_map.sizes[1], dtype)

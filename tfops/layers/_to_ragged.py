@@ -39,7 +39,8 @@ class ToRagged(StepLayer):
                 f"`ToRagged()(x, mask=attention_mask)`. Received: shape {inputs.shape} with no mask"
             )
         with mode.for_layer(training):
-            if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:  # padded inside
+            # The outer rows are ragged, and the innermost ones padded.
+            if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:
                 mask = checks.same_steps("mask", mask, inputs, "the input")
                 inner = Steps(inputs.flat_values, mask.flat_values).rows
                 inner = on_host(inner.with_row_splits_dtype)(inputs.row_splits.dtype)
@@ -63,7 +64,8 @@ class ToRagged(StepLayer):
         self, inputs: Any, mask: Any = None, training: bool | None = None
     ) -> keras.KerasTensor:
         shape = self.compute_output_shape(inputs.shape)
-        if mask is not None:  # which tells the steps from the features, even at a fixed length
+        # The mask's rank shows which axis holds the steps, even if its length is fixed.
+        if mask is not None:
             steps = len(mask.shape) - 1
             shape = (*inputs.shape[:steps], None, *inputs.shape[steps + 1 :])
         return keras.KerasTensor(shape, inputs.dtype, ragged=True)

@@ -47,8 +47,8 @@ def sequence_conv(
         dilation: The distance between the steps of a window.
         padding: `"same"`, `"causal"` or `"valid"`, to place the windows as Keras's Conv1D does, in
             place of `context_start`. `"valid"` drops the windows that overrun a row.
-        groups: Into how many runs the features and the filters are cut. Each run of filters reads
-            its own run of features.
+        groups: The number of groups to split the features and the filters into. Each group of
+            filters reads only its own group of features.
         initial_state: `[rows, span, features]`: each row's last inputs, oldest first, to be read in
             place of the padding. It needs `padding="causal"` and a stride of 1.
         return_state: Whether to give `[outputs, state]`, for the next piece of each row.

@@ -24,7 +24,7 @@ def sequence_conv_transpose(
     Args:
         x: `[rows, (steps), features]`, or nested rows.
         filter: `[size, filters, features]`.
-        like: Ragged rows whose lengths the result is cut to, at its end. Each length, over
+        like: Ragged rows whose lengths the result is cut to, at its end. Each length, divided by
             `strides` and rounded up, must be that of the row in `x`. Its values aren't read.
         strides: How many times longer each row becomes.
         dilation: The distance between the steps that one input reaches.

@@ -26,8 +26,8 @@ def sequence_group_norm(
 
     Args:
         x: `[rows, (steps), ..., channels]`, or nested rows.
-        gamma, beta: `[channels]`, or None. Beside half precision, they may be float32.
-        groups: Into how many runs the channels are cut. -1 gives each its own: instance norm.
+        gamma, beta: `[channels]`, or None. If `x` is in half precision, they may be float32.
+        groups: The number of groups of channels. -1 makes each channel a group: instance norm.
         epsilon: Added to each variance.
 
     Returns:

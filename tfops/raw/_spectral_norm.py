@@ -55,8 +55,8 @@ def spectral_norm(
         max_norm: If given, only shrink: scale by `min(1, max_norm / sigma)`.
         tolerance: If given, in place of those iterations, refine sigma until its estimated relative
             error is below this, as `SpectralNorm` does.
-        groups: Into how many equal runs to cut the rows of M, each with a sigma of its own. `v` is
-            then `[groups * w]`, and `sigma` is `[groups]`.
+        groups: The number of equal groups to split the rows of M into, each with its own sigma.
+            `v` is then `[groups * w]`, and `sigma` is `[groups]`.
 
     Returns:
         The named tuple `(weight, u, v, sigma)`. The first three have the shapes and dtypes that

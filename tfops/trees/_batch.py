@@ -47,7 +47,7 @@ def _joined(trees: list[Tree], name: str) -> tf.Tensor:
                 f"`features` must name what every tree has. Received: {name!r}, and tree {row} has "
                 f"{list(given)}"
             )
-        try:  # again, since a list may have changed
+        try:  # check it again, since the caller may have changed the list
             parts[row] = feature(name, given[name], len(tree))
         except ValueError as error:
             raise ValueError(f"{error}, in tree {row}") from None

@@ -9,7 +9,7 @@ from tfops.trees import _structure
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Text stays as Python objects.
+    """Convert to an array, in which strings stay Python objects.
 
     NumPy's own strings are all as wide as the longest, and lose any zeros at their ends.
     """
@@ -46,7 +46,7 @@ def feature(name: Any, values: Any, count: int) -> Any:
 
 
 def _odd_one(values: Any) -> str:
-    """Words that name the first node whose value is unlike that of node 0, if there is one."""
+    """Text for an error, naming the first node whose value is unlike node 0's, if any."""
 
     def kind(value: Any) -> Any:
         array = np.array(value, object)
@@ -59,7 +59,7 @@ def _odd_one(values: Any) -> str:
 
 
 def exact(name: str, joined: np.ndarray, parts: list[Any]) -> np.ndarray:
-    """NumPy joins signed and unsigned 64-bit integers as floats. This keeps them integers."""
+    """Keep integers exact, where NumPy would join signed and unsigned ones as floats."""
     if joined.dtype != float or not joined.size:
         return joined
     whole = []

@@ -212,7 +212,7 @@ def from_heads(labels: Sequence[str], heads: Sequence[int]) -> Tree:
 
 
 def _roots_point_at_themselves(heads: list[int]) -> bool:
-    """Whether `heads` are a forest if read so, counting from 0 or from 1."""
+    """Whether `heads` make a forest in which each root is its own head, counting from 0 or 1."""
     return any(
         node_on_cycle([-1 if head - first == i else head - first for i, head in enumerate(heads)])
         is None

@@ -73,7 +73,7 @@ def _note(count: int, most: int) -> list[str]:
 
 
 def _shades(scores: Any, count: int) -> np.ndarray:
-    """The scores over the largest in size."""
+    """The scores, divided by the largest absolute value."""
     scores = np.zeros(count) if scores is None else np.asarray(scores, float)
     if scores.shape != (count,):
         raise ValueError(

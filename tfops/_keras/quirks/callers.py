@@ -16,7 +16,7 @@ def _calls_of(*functions: str) -> Iterator[dict[str, Any]]:
     while frame is not None:
         module = frame.f_globals.get("__name__", "").split(".")
         if module[0] == "keras" and "callbacks" in module:
-            break  # what a callback does is its own affair
+            break  # code in a callback isn't part of the call that runs the callback
         if module[0] == "keras" and frame.f_code.co_name in functions:
             yield dict(frame.f_locals)
         frame = frame.f_back
@@ -33,11 +33,11 @@ def running_models() -> list[keras.Model]:
 
 
 def fit_has_class_weight() -> bool:
-    """A loss gets those as sample weights like any others."""
+    """Whether `fit` was given `class_weight`, which a loss can't tell from sample weights."""
     return _arguments_of("fit", "train_on_batch", "evaluate").get("class_weight") is not None
 
 
 def cloning_ragged_model() -> bool:
-    """`clone_model` gives the copy dense inputs, and leaves no other sign of that."""
+    """Whether `clone_model` is copying a ragged model. It gives the copy dense inputs."""
     inputs = getattr(_arguments_of("clone_model").get("model"), "inputs", None)
     return any(getattr(x, "ragged", False) for x in keras.tree.flatten(inputs))

@@ -7,7 +7,7 @@ import keras
 
 
 class _MaskReader(keras.Layer):
-    """Keras hands a tensor's mask to layers, and has no other public way to read it."""
+    """A layer that reads a tensor's mask. Keras has no other public way to do that."""
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         return mask
@@ -21,7 +21,7 @@ def mask_of(x: Any) -> Any:
 
 
 class _MaskWriter(keras.Layer):
-    """Keras gives an output that has no mask the one that its layer computes."""
+    """A layer that sets a tensor's mask, by returning it from `compute_mask`."""
 
     def call(self, inputs: Any, mask: Any = None) -> Any:
         return inputs

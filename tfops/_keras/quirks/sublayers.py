@@ -25,7 +25,7 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.Model):
         return layer.layers
     found = list({id(x): x for x in held_by(layer) if isinstance(x, keras.Layer)}.values())
-    # Not for subclasses: one may have put sublayers of its own in between.
+    # Exact classes only: a subclass may have put its own sublayers in between.
     if place := _ORDER.get(type(layer)):
         found.sort(key=lambda x: place(layer, x))
     return found

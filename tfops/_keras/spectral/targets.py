@@ -64,7 +64,7 @@ class Target:
         return [(self.variable, value), *((b, tf.zeros(b.shape, b.dtype)) for b in second_factor)]
 
     def groups(self) -> int:
-        """Into how many runs the outputs fall that read separate inputs."""
+        """The number of groups of a grouped or depthwise convolution, or 1 for any other weight."""
         if isinstance(self.owner, DEPTHWISE) or self.variable.name == "depthwise_kernel":
             return self.variable.shape[-2]
         is_filter = self.variable.name == "kernel" and hasattr(self.owner, "kernel_size")

@@ -15,13 +15,14 @@ from tfops._ops import column
 from tfops._ops.column import Layout
 from tfops._ops.window import Window
 
-WIDEST = 14  # oneDNN takes 100 times longer over the gradient of a wider filter, but not a taller
+# oneDNN takes 100 times longer over the gradient of a wider filter. A taller one is fine.
+WIDEST = 14
 
 
 def in_column(
     x: tf.Tensor, filter: tf.Tensor, *, layout: tuple[tf.Tensor], window: Window
 ) -> tf.Tensor:
-    """It is called as an `Op` is. With groups, each must be one feature."""
+    """The convolution, with the signature of an `Op`. Any groups must have one feature each."""
     [splits], total = layout, tf.shape(x)[0]
     places = column.layout_of(splits, total, window=window)
     layout = (column.without_unread(places, splits, total, window),)

@@ -41,7 +41,7 @@ def transposed(filter: tf.Tensor, groups: int) -> tf.Tensor:
 
 
 def _options(filter: tf.Tensor, groups: int) -> dict[str, Any]:
-    """XLA leaves a matrix product to the GPU's library, so only depthwise sums gain from it."""
+    """Options for the kernel. On a GPU only depthwise sums gain from XLA, not products."""
     block = BLOCK if groups > 1 else None
     return {"groups": groups, "block": block, "pays_on_gpu": _is_depthwise(filter, groups)}
 

@@ -37,7 +37,7 @@ def _backward(
     """
     if straight():
         return dense.backward(g, x, filter, *layout, **options)
-    layout = tuple(map(tf.identity, layout))  # which brings it into the backward pass's graph
+    layout = tuple(map(tf.identity, layout))  # copies it into the backward pass's graph
     op = Op(functools.partial(_gradients, dense), functools.partial(_second_order, dense))
     return op(g, x, filter, layout=layout, **options)
 
@@ -46,14 +46,14 @@ def _gradients(
     dense: Op, g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *layout: tf.Tensor, window: Window
 ) -> list[tf.Tensor]:
     splits, cost, outputs = layout[0], sparse_cost(x.shape[1]), tf.shape(g)[0]
-    # Each row has a winner for each filter, so short rows can't have enough zeros. Then none of `g`
-    # is looked at, which takes no time and leaves `few` false.
+    # Each row has a maximum for each filter, so a batch of short rows can't have enough zeros. For
+    # such a batch, look at none of `g`. That takes no time, and leaves `few` false.
     long = outputs // cost >= tf.maximum(tf.size(splits) - 1, 1)
     nonzero = tf.not_equal(g[: tf.where(long, outputs, 0)], 0)
     few = tf.math.count_nonzero(nonzero) * cost < tf.size(nonzero, tf.int64)
 
     def shaped(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-        """`tape.jacobian` runs an untaken branch on no data, which would lose the shapes."""
+        """Restore the shapes, since `tape.jacobian` runs the branch not taken on no data."""
         return [tf.reshape(d, tf.shape(y)) for d, y in zip(gradients, (x, filter), strict=True)]
 
     return tf.cond(

@@ -17,13 +17,14 @@ MOST_ROUNDS = 64
 # A small residual shows only that `u` is near some singular vector, so a larger value may still be
 # hiding behind a crowd of slightly smaller ones. `benchmarks/bound.py` counts such misses.
 LEAST_ROUNDS = 3
-LONG = 1024  # a longer `u` starts with less of each direction, and takes one round more
+# A `u` longer than this starts with a smaller share of each direction, so it gets an extra round.
+LONG = 1024
 
 
 def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
     """Go on until the residual puts sigma within `tolerance`, as far as the dtype can tell."""
     noise = 100 * float(np.finfo(u.dtype.as_numpy_dtype).eps)
-    # With a share of every direction, so that none can hide behind the old `u`.
+    # Mix in a vector with a share of every direction, in case the old `u` lacks the leading one.
     fresh = unit(probe(u), u)
     u = unit(u + fresh, fresh)
     scale = largest(linear.adjoint(u))
@@ -33,9 +34,10 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
         here = tf.cast(tf.equal(tf.range(STEPS)[:, None], i), q.dtype)
         basis, images = basis + here * q[..., None, :], images + here * image[..., None, :]
         rest = image
-        for _ in range(2):  # once leaves too much rounding
+        for _ in range(2):  # orthogonalise twice, since once leaves too much rounding error
             rest -= tf.linalg.matvec(basis, tf.linalg.matvec(basis, rest), transpose_a=True)
-        size = dot(rest, rest)  # noise, once the basis spans all that `u` can reach
+        # Once the basis spans all that `u` can reach, `rest` is only rounding error.
+        size = dot(rest, rest)
         real = size > noise**2 * dot(image, image)
         return i + 1, tf.where(real, rest * tf.math.rsqrt(size), tf.zeros_like(q)), basis, images
 
@@ -48,11 +50,13 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
         best = squaring.leading(squaring.sharpened(within, squaring.rounds_for(tolerance / 10)))
         best = unit(best, best)
         u, image = (tf.linalg.matvec(x, best, transpose_a=True) for x in (basis, images))
-        # Some singular value is within half the residual. The margin is for a larger one nearby.
+        # Some singular value lies within half the residual of the estimate. Ask for a residual well
+        # below the tolerance, in case a larger value lies nearby.
         residual = image / dot(u, image) - u
         size = tf.sqrt(dot(residual, residual))
         far = size > max(tolerance / 4, noise)
-        if may_round_products(u.dtype):  # then the residual stops falling, at their noise
+        # Rounded products stop the residual from falling below their own error.
+        if may_round_products(u.dtype):
             far &= (size > TENSOR_FLOAT_32) | (size < last / 2)
         return u, size, owed - 1, tf.reduce_any(far) | (owed > 1)
 

@@ -16,11 +16,11 @@ from tfops._ops.spectral import squaring
 from tfops._ops.spectral.power_iteration import Iteration, iterate
 from tfops._ops.spectral.vectors import Linear, dot, or_one
 
-LARGE = 2**21  # the entries from which a weight is worth compiling for, whatever the iteration
+LARGE = 2**21  # a weight with this many entries is always worth compiling for
 
 
 class Matrix:
-    """A matrix, or one for each group, as the map M whose outputs are its rows (`dim` 0) or not."""
+    """A matrix, or one for each group, as a linear map M whose outputs lie on the axis `dim`."""
 
     def __init__(self, weight: tf.Tensor, dim: int) -> None:
         self.values = widened(weight)
@@ -117,7 +117,8 @@ def _normalise(
     wide, divisor = matrix.values, sigma[..., None]
     if how.self_correcting:
         divisor = or_one(divisor)
-    else:  # only 0 / 0 is excused: a real weight over a zero sigma must not pass as normalised
+    else:
+        # Only zero weights give zeros. Any other weight over a zero sigma must not look normalised.
         divisor = tf.where(tf.equal(divisor, 0) & tf.equal(wide, 0), tf.ones_like(divisor), divisor)
     return tf.cast(wide / divisor, weight.dtype), sigma, u, v
 

@@ -59,7 +59,10 @@ def _repeat(step: Callable[..., Any], state: tuple[tf.Tensor, ...], times: int) 
 
 
 def _step(linear: Linear, start: tf.Tensor, u: tf.Tensor, v: tf.Tensor, eps: float) -> Any:
-    """One iteration from `start`: the vectors, or else `u` and `v`, and sigma before and after."""
+    """One iteration from `start`. Returns the new `u` and `v`, and sigma before and after.
+
+    If a new vector would be zero or NaN, the given `u` or `v` is kept.
+    """
     pulled = linear.adjoint(start)
     new_v = unit(pulled, v, eps)
     pushed = linear.apply(new_v)

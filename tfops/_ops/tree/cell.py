@@ -12,7 +12,7 @@ class Children(NamedTuple):
     """The nodes of the level below."""
 
     state: State
-    parent: tf.Tensor  # of each, as a place among this level's inner nodes
+    parent: tf.Tensor  # each one's parent, as an index among this level's inner nodes
     rank: tf.Tensor  # its place among its siblings
 
 

@@ -21,12 +21,15 @@ from tfops._ops.tree.moves import rearranged
 
 
 class _Routes(NamedTuple):
-    """The inner nodes' results are laid before all the nodes, and the outputs chosen from both."""
+    """Indices that choose each node's output from a list of candidates.
+
+    The candidates are the inner nodes' results, followed by all the nodes' own features.
+    """
 
     nodes: tf.Tensor  # the slot of each inner node
     number: tf.Tensor  # as in `Inner`
-    sources: tf.Tensor  # of each output
-    places: tf.Tensor  # the output that each candidate becomes, or their count
+    sources: tf.Tensor  # the candidate that each output reads
+    places: tf.Tensor  # the output of each candidate, or the number of outputs if it is unused
 
 
 def code(
@@ -75,14 +78,15 @@ def _by_side(weight: tf.Tensor) -> tf.Tensor:
 def _sides(forest: Forest, inner: Inner) -> tuple[tf.Tensor, tf.Tensor]:
     """What each node counts for in its parent's left and right sums."""
     leaves = leaf_counts(forest)
-    whole = tf.maximum(tf.gather(leaves, forest.parent), leaves)  # a root is all of its own
+    # The leaves under each node's parent. A root has no parent, and uses its own count.
+    whole = tf.maximum(tf.gather(leaves, forest.parent), leaves)
     share = over_counts(tf.cast(leaves[:-1], inner.p.dtype), whole[:-1])
     return share * (1 - inner.p), share * inner.p
 
 
 @on_host
 def _routes(forest: Forest, inner: Inner) -> _Routes:
-    """In an export `inner` lists the leaves too, so this asks the forest."""
+    """Ask the forest which nodes are leaves, since in an export `inner` lists them too."""
     leaf, count = tf.equal(forest.children[:-1], 0), inner.children.count
     slots, total = tf.range(tf.size(leaf)), tf.size(leaf)
     sources = tf.where(leaf, count + slots, inner.number)

@@ -44,7 +44,8 @@ def convolve(
     out_shape = filter.shape[2:]
     filter = tf.reshape(filter, [filter.shape[0], 3, out_shape.num_elements()])
     scale = depth
-    if coefficients == "paper":  # which swaps the sides, and reaches a weight of 1 a level sooner
+    # The paper's coefficients swap left and right, and reach a weight of 1 one level sooner.
+    if coefficients == "paper":
         filter, scale = tf.stack([filter[:, side] for side in (1, 0, 2)], 1), depth - 1
     way = _multiply_first if x.shape[1] >= MULTIPLY_FIRST * filter.shape[2] else _sum_first
     result = way(x, filter, inner_nodes(forest, accumulator(x.dtype)), depth - 1, scale)

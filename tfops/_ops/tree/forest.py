@@ -12,7 +12,7 @@ class Forest(NamedTuple):
 
     parent: tf.Tensor  # the parent's slot; for a root, the last slot, which is spare
     rank: tf.Tensor  # the place among its siblings
-    children: tf.Tensor  # their number
+    children: tf.Tensor  # the number of its children
     order: tf.Tensor  # the slots, sorted by parent
     broken: tf.Tensor  # whether validation rejected its tree
 
@@ -23,7 +23,7 @@ class Fault(NamedTuple):
     tree: tf.Tensor
     slot: tf.Tensor
     node: tf.Tensor  # its number in the tree
-    nodes: tf.Tensor  # in that tree
+    nodes: tf.Tensor  # the number of nodes in that tree
 
 
 class Faults(NamedTuple):

@@ -20,7 +20,9 @@ class Inner(NamedTuple):
     """The inner nodes, numbered from 0."""
 
     nodes: tf.Tensor  # the slot of each
-    number: tf.Tensor  # for each node; their count for a leaf, and one more in a broken tree
+    # Each node's number among the inner nodes. A leaf has their count, and a node of a broken tree
+    # has that count plus 1.
+    number: tf.Tensor
     children: Segments  # the nodes, by their parents
     inner_children: Segments  # the inner nodes, by their parents
     p: tf.Tensor  # each node's position among its siblings

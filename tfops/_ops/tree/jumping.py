@@ -27,9 +27,12 @@ def leaf_counts(forest: Forest) -> tf.Tensor:
 
 @on_host
 def depths_and_branches(forest: Forest) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each node's depth, and the root's child that it is or comes under. A root has itself."""
+    """Each node's depth, and its branch: the child of a root that is the node or its ancestor.
+
+    A root is its own branch.
+    """
     slots, spare = tf.range(tf.size(forest.parent)), tf.size(forest.parent) - 1
-    deep = tf.gather(forest.parent, forest.parent) < spare  # under a root's child
+    deep = tf.gather(forest.parent, forest.parent) < spare  # whether the node has a grandparent
     up = tf.where(deep, forest.parent, slots)
     below, branch = _jump(tf.cast(deep, tf.int32), up, lambda far, up: far + tf.gather(far, up))
     return below + tf.cast(forest.parent < spare, tf.int32), branch

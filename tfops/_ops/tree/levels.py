@@ -21,8 +21,8 @@ class Levels(NamedTuple):
 
     nodes: tf.Tensor  # the slot of each sorted node
     places: tf.Tensor  # where each slot went
-    splits: tf.Tensor  # around the inner nodes of each level, and around its leaves
-    parent: tf.Tensor  # of each sorted node, as a place in the level above
+    splits: tf.Tensor  # the bounds of each level's inner nodes, and then of its leaves
+    parent: tf.Tensor  # each sorted node's parent, as an index into the level above
     rank: tf.Tensor  # its place among its siblings
 
     @property

@@ -153,13 +153,13 @@ def from_edges(
         splits = require_rows(
             splits,
             unequal,
-            "`edge_set` must have one edge fewer than its tree has nodes that no mask drops. "
+            "`edge_set` must have one edge fewer than its tree has unmasked nodes. "
             "Received: tree {} has {} nodes and {} edges",
             lengths,
             edges,
         )
     slots = slots_of(splits, total + 1)
-    # List each tree's edges, in order, in the slots of its nodes. The others add zeros to slot 0.
+    # List each tree's edges, in order, in the slots of its nodes. Padding edges add 0 to slot 0.
     order = tf.cumsum(tf.cast(is_edge, tf.int32), 1, exclusive=True)
     kept = tf.cast(is_edge & (order < lengths[:, None]), tf.int32)
     places = tf.reshape((splits[:-1, None] + order) * kept, [-1])
@@ -178,7 +178,7 @@ def from_edges(
 
 
 def _narrowed(ids: tf.Tensor) -> tf.Tensor:
-    """`ids` as int32. One that is too large for it stays out of range."""
+    """Cast `ids` to int32, so that an id too large for it stays out of range."""
     if ids.dtype == tf.int64:
         ids = tf.maximum(tf.minimum(ids, tf.int32.max), tf.int32.min)
     return tf.cast(ids, tf.int32)

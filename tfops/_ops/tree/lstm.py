@@ -47,7 +47,7 @@ def _within(branching: int, total: tf.Tensor, splits: tf.Tensor, forest: Forest)
 
 
 class _Cell:
-    """Each gate has a product of its own, since on a CPU slicing a joint one costs more."""
+    """The LSTM cell. Each gate has its own product, since on a CPU slicing one costs more."""
 
     def __init__(
         self, branching: int | None, kernel: tf.Tensor, recurrent: tf.Tensor, bias: tf.Tensor
@@ -88,7 +88,7 @@ class _Cell:
         return children.parent * self._branching + children.rank, count * self._branching
 
     def _picked(self, x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-        """The reshape also makes the gradient dense, with no warning."""
+        """Gather rows. The reshape makes the gradient dense, which avoids a warning."""
         rows = sizes(x)[0] * (x.shape[1] // self._units)
         return gather(tf.reshape(x, [rows, self._units]), indices)
 

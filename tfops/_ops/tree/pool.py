@@ -81,7 +81,8 @@ def _three_ways(
 
 def _levels(depth: tf.Tensor, slots: Slots, rows: tf.Tensor) -> tf.Tensor:
     """For each node, the number of depths in its row. tf2onnx has no integer segment maximum."""
-    marks = slots.begin + tf.minimum(depth, tf.maximum(slots.length - 1, 0))  # a cycle's is any
+    # Nodes on a cycle get an arbitrary depth, so clip it. Validation reports them.
+    marks = slots.begin + tf.minimum(depth, tf.maximum(slots.length - 1, 0))
     met = tf.minimum(scatter_sum(tf.ones_like(marks), marks, tf.size(marks)), 1)
     return tf.gather(scatter_sum(met, slots.row, rows + 1), slots.row)
 

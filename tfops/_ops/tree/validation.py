@@ -63,14 +63,15 @@ def report_edges(forest: Forest, faults: Faults, given: Given) -> Forest:
 def keep_numbering(parents: Any, mask: Any) -> Any:
     """Return `parents` once the mask, laid out like them, is known to drop nothing but padding.
 
-    That may stand before or after padded nodes. Ragged nodes have none.
+    In a padded batch, the padding may come before or after the nodes. A ragged one has none.
     """
     rows = as_rows(mask)
     kept = tf.cast(rows.values, tf.bool)
     splits = checked_splits("mask", tf.size(kept), rows.row_splits)
     slots = slots_of(splits, tf.size(kept))
     lost = ~kept
-    if not isinstance(mask, tf.RaggedTensor):  # only with kept nodes on both sides
+    # A masked node is padding unless it has kept nodes on both sides.
+    if not isinstance(mask, tf.RaggedTensor):
         before = splits_of(tf.cast(kept, tf.int32))
         ends = [tf.gather(before, x) for x in (slots.begin, slots.begin + slots.length)]
         lost &= (ends[0] < before[1:]) & (before[1:] < ends[1])

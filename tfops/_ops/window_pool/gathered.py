@@ -62,8 +62,8 @@ def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
         )
 
     peaks += unless_finite(windows, nan_or_zero, lambda: tf.zeros_like(peaks))
-    # Not a sum with the places: TensorFlow 2.22's XLA on a CPU keeps the first float range that it
-    # has reduced over, and reads past its end for a longer one.
+    # Use `where`, and not a sum with the places. On a CPU, TensorFlow 2.22's XLA keeps the first
+    # float range that it has reduced over, and reads past its end for a longer one.
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]
     beaten = tf.equal(windows, windows) & tf.not_equal(windows, peaks)
     candidates = tf.where(beaten, tf.constant(size, windows.dtype), places)
