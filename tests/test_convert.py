@@ -227,3 +227,17 @@ def test_a_model_that_always_trains_converts_to_litert(tmp_path):
     runner, batch = to_litert(tmp_path).get_signature_runner(), normal(2, 3, 4)
     [found] = runner(**dict.fromkeys(runner.get_input_details(), batch)).values()
     assert_close(found, model(batch))
+
+
+@pytest.mark.full
+def test_layer_normalization_converts_to_builtins_only_inside_per_step(tmp_path):
+    def convert(layer):
+        x = keras.Input((None, 4), ragged=True)
+        tfops.export_saved_model(keras.Model(x, layer(x)), tmp_path)
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        return converter.convert()
+
+    assert convert(PerStep(L.LayerNormalization()))
+    with pytest.raises(Exception, match="RaggedRange"):
+        convert(L.LayerNormalization())

@@ -78,6 +78,30 @@ def test_the_export_page():
     run_python("-c", code(DOCS / "export.md"))
 
 
+@needs("openvino")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layers",
+    [
+        pytest.param(["SequencePool()", "SequenceSoftmax()"], id="maxima"),
+        pytest.param(
+            [
+                *("SequenceConv(8, 3, strides=2)", "SequenceConvPool(8, 3)", "SequenceTopK(2)"),
+                *("SequenceConvTranspose(4, 3, strides=2)", "SequenceUpSampling(2)"),
+                *("SequenceWindowPool(3)", "SequenceWindowPool(3, pool_type='mean')"),
+                *(f"SequencePool({kind!r})" for kind in ("sum", "first", "last")),
+                *("PerStep(keras.layers.Dense(3))", "ShuffleChannel(2)"),
+            ],
+            id="others",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_the_layers_that_work_in_openvino(layers):
+    wrong = run_python(ROOT / "tests" / "in_openvino.py", *layers).split()
+    assert dict(zip(layers, wrong, strict=True)) == dict.fromkeys(layers, "0")
+
+
 @needs("torch")
 @pytest.mark.slow
 def test_the_porting_page():

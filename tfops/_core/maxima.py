@@ -15,20 +15,20 @@ def row_maxima(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """
     rows, now = tf.size(splits) - 1, mode.current()
 
-    def as_they_are() -> tf.Tensor:
+    if not now.portable:
         return tf.math.unsorted_segment_max(x, row, rows)
 
-    def filled() -> tf.Tensor:
-        steps = tf.pad(x, [[0, rows + 1], [0, 0]])
-        return tf.math.unsorted_segment_max(steps, _with_fillers(splits, row), rows + 1)[:-1]
+    def filled() -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.pad(x, [[0, rows + 1], [0, 0]]), _with_fillers(splits, row)
 
-    if not now.portable:
-        return as_they_are()
     if now.straight:
-        return filled()
-    # Adding the fillers copies `x`, so skip it when no row is empty.
-    maxima = tf.cond(tf.reduce_all(lengths_of(splits) > 0), as_they_are, filled)
-    return tf.reshape(maxima, [rows, x.shape[1]])
+        steps, ids = filled()
+    else:
+        # Adding the fillers copies `x`, so skip it when no row is empty. The maximum stays outside
+        # the branches: inside one, OpenVINO 2026.5 gives wrong numbers on some batches.
+        steps, ids = tf.cond(tf.reduce_all(lengths_of(splits) > 0), lambda: (x, row), filled)
+        steps, ids = tf.reshape(steps, [tf.size(ids), x.shape[1]]), tf.reshape(ids, [-1])
+    return tf.math.unsorted_segment_max(steps, ids, rows + 1)[:-1]
 
 
 @on_host

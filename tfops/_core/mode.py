@@ -95,14 +95,14 @@ _INSIDE_XLA: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictiona
 
 
 def set_xla(mode: bool | str) -> None:
-    """Choose, for the whole process, which kernels XLA compiles.
+    """Choose, for the whole process, which of tfops's operations XLA compiles.
 
     The variable `TFOPS_XLA` (`1`, `0` or `auto`) gives the first value. A `tf.function` keeps the
     choice it was traced under, so call this before `fit`.
 
     Args:
-        mode: `True` compiles every kernel and `False` none. `"auto"`, the default, compiles where
-            that pays: not in a layer's inference, and never on a device without XLA.
+        mode: `True` compiles all that can be compiled, and `False` nothing. `"auto"`, the default,
+            compiles where that pays: not in a layer's inference, and never on a device without XLA.
 
     >>> tfops.set_xla(False)
     >>> tfops.raw.shuffle_channel([[0.0, 1.0, 2.0, 3.0]], 2).numpy()
@@ -116,7 +116,7 @@ def set_xla(mode: bool | str) -> None:
 
 
 def without_xla() -> contextlib.AbstractContextManager[None]:
-    """Run and trace the kernels as plain TensorFlow, in one pass, for converters and debugging.
+    """A context in which tfops runs and traces as plain TensorFlow, for converters and debugging.
 
     It overrides `set_xla`, in the calling thread only. A `tf.function` keeps the choice it was
     traced under, so trace a new one inside the context.

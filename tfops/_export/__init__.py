@@ -50,7 +50,7 @@ def export_saved_model(
         input_signature: `tf.TensorSpec`s and `tf.RaggedTensorSpec`s, nested like the model's input.
             A model with no `keras.Input` records only its input shapes. Without this argument,
             ragged rows of single values are taken for int32 ids, and everything else for floats.
-        jit_compile: Whether to keep compiled kernels, which TensorFlow Serving refuses by default.
+        jit_compile: Whether to keep XLA-compiled code, which TensorFlow Serving refuses by default.
 
     >>> x = keras.Input((None, 1), ragged=True, name="x")
     >>> tfops.export_saved_model(keras.Model(x, tfops.layers.SequencePool("sum")(x)), "summer")

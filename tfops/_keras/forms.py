@@ -49,7 +49,7 @@ class KnowsForm(keras.Layer):
         elif form is Form.UNKNOWN:
             masked = any(map(has_mask, before)) or any(map(makes_mask, layers))
             form = Form.PADDED if masked or _is_padded(tensors, kwargs) else form
-        # Tell the sublayers too. Their own inputs don't show what they were computed from.
+        # Tell layers in wrappers and inner models too: their inputs have no history to read.
         for layer in [self, *layers]:
             if isinstance(layer, KnowsForm) and form > layer._form:
                 layer._form = form

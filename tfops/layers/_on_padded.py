@@ -29,9 +29,9 @@ from tfops._keras.wrapper import Proxy, check_layer, unwrapped
 class OnPadded(Proxy, StepLayer):
     """Run a layer that wants padded input, such as an LSTM or attention, on ragged rows.
 
-    Call it as you would the layer. That gets every ragged or masked argument with its real steps
-    padded at the end, and with a mask, which it must follow. The first call warns if it holds a
-    Keras layer that is known not to. `tfops.check_rows` tests a model of your own.
+    Call it as you would the layer. The layer gets each ragged or masked argument padded at the end,
+    with a mask that it must respect. The first call warns if the layer holds a Keras layer that is
+    known to ignore masks. `tfops.check_rows` tests a model of your own.
 
     With several tensor arguments, masked steps stay where they are, so that they keep in line with
     an `attention_mask` or a key. A recurrent layer's `initial_state` doesn't count as one.

@@ -73,7 +73,7 @@ class ToPadded(RowLayer):
         return value if dtype == tf.string else dtype.as_numpy_dtype(value)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        """Give a symbolic mask, without which `Attention` gets none. `call` masks real tensors."""
+        # Give a symbolic mask, without which `Attention` gets none. `call` masks real tensors.
         return PaddingMask(self.length, autocast=False)(inputs) if comes_later(inputs) else None
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -60,7 +60,7 @@ def spectral_norm(
 
     Returns:
         The named tuple `(weight, u, v, sigma)`. The first three have the shapes and dtypes that
-        were passed. `sigma` is a scalar, in float32 for a half-precision weight.
+            were passed. `sigma` is a scalar, in float32 for a half-precision weight.
 
     >>> weight = [[4.0, 0.0], [0.0, 1.0]]
     >>> result = tfops.raw.spectral_norm(weight, [1.0, 1.0], [1.0, 1.0], power_iters=20)
