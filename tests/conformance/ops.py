@@ -542,7 +542,7 @@ BAD_VALUES = [
     bad(
         GROW,
         "lengths",
-        r"`like` over 3.*row\W+3\W+has\W+4\W+steps.*9",
+        r"`like` divided by 3.*row\W+3\W+has\W+4\W+steps.*9",
         like=rows([7, 0, 3, 9, 0], 1),
     ),
     bad(GROW, "rows", r"`like` must have as many rows as `x`", like=rows([7, 0, 3, 11], 1)),

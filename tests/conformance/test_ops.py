@@ -1,6 +1,7 @@
 """What every raw op must do, over the table in `ops.py`."""
 
 import concurrent.futures
+import dataclasses
 
 import keras
 import numpy as np
@@ -120,8 +121,13 @@ def test_second_order(call):
         )
     found = tape.gradient(along, [leaves[i] for i in sources])
 
+    held = call
+    if "tolerance" in call.options:  # second derivatives hold the converged `u` and `v` constant
+        options = {**call.options, "tolerance": None, "power_iters": 0}
+        held = dataclasses.replace(call, options=options)
+
     def moved(by):
-        return step(call)(
+        return step(held)(
             *(x + by * directions[i] if i in sources else x for i, x in enumerate(leaves))
         )
 
@@ -137,10 +143,11 @@ NOT_VECTORISED = ("tree_lstm",)  # TensorFlow can't vectorise the stacks that it
 def test_jacobian(call):
     leaves = call.leaves()
     sources = [leaves[i] for i in call.sources()]
-    with tf.GradientTape(persistent=True) as tape:
+    vectorised = call.op not in NOT_VECTORISED
+    with tf.GradientTape(persistent=not vectorised) as tape:
         tape.watch(sources)
         output = call.flat(*leaves)
-    found = tape.jacobian(output, sources, experimental_use_pfor=call.op not in NOT_VECTORISED)
+    found = tape.jacobian(output, sources, experimental_use_pfor=vectorised)
     assert_all_close(found, reference_jacobians(call, leaves))
 
 

@@ -123,7 +123,9 @@ def test_so_is_one_that_gives_the_steps_of_another_ragged_argument():
 def test_keys_and_values_must_be_as_many(call):
     query, value = rows([2, 2], 4), rows([3, 1], 4)
     assert call(query, value, rows([3, 1], 4, seed=1)).shape[0] == 2
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"`key` must.*\[1 3\] for \[3 1\]"):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"`key` must.*\[1 3\] instead of \[3 1\]"
+    ):
         call(query, value, rows([1, 3], 4))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"`key` must have as many"):
         call(query, ToPadded()(value), ToPadded()(rows([1, 3], 4)))

@@ -22,13 +22,13 @@ def row_maxima(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         return tf.pad(x, [[0, rows + 1], [0, 0]]), _with_fillers(splits, row)
 
     if now.straight:
-        steps, ids = filled()
-    else:
-        # Adding the fillers copies `x`, so skip it when no row is empty. The maximum stays outside
-        # the branches: inside one, OpenVINO 2026.5 gives wrong numbers on some batches.
-        steps, ids = tf.cond(tf.reduce_all(lengths_of(splits) > 0), lambda: (x, row), filled)
-        steps, ids = tf.reshape(steps, [tf.size(ids), x.shape[1]]), tf.reshape(ids, [-1])
-    return tf.math.unsorted_segment_max(steps, ids, rows + 1)[:-1]
+        return tf.math.unsorted_segment_max(*filled(), rows + 1)[:-1]
+    # Adding the fillers copies `x`, so skip it when no row is empty. The maximum stays outside the
+    # branches: inside one, OpenVINO 2026.5 gives wrong numbers on some batches.
+    has_empty = tf.reduce_any(tf.equal(lengths_of(splits), 0))
+    steps, ids = tf.cond(has_empty, filled, lambda: (x, row))
+    steps, ids = tf.reshape(steps, [tf.size(ids), x.shape[1]]), tf.reshape(ids, [-1])
+    return tf.math.unsorted_segment_max(steps, ids, rows + tf.cast(has_empty, rows.dtype))[:rows]
 
 
 @on_host
