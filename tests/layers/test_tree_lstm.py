@@ -149,6 +149,7 @@ def test_where_nothing_can_raise_too_many_children_spoil_their_tree_alone():
 
 
 @slow
+@pytest.mark.full  # TensorFlow takes minutes to differentiate the loaded loops twice
 def test_a_reloaded_export_has_second_derivatives_under_a_persistent_tape(tmp_path):
     x = keras.Input((None, RAGGED.shape[-1]), ragged=True)
     parents = keras.Input((None,), dtype="int32", ragged=True)
