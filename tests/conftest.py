@@ -35,6 +35,12 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_runtest_logfinish():
+    """Nor should it search the graphs that earlier tests left in caches."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     """Seed all but TensorFlow, which would drop its cached kernels."""

@@ -154,9 +154,16 @@ def to_litert(path, **options):
 
 # These add no op to the other cases.
 REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
+SLOWEST = ("tree_coding", "tree_lstm_n_ary")  # these share most of their graph with another case
 
 
-@added(case=only(CASES, lambda case: case not in REPEATS))
+@pytest.fixture(autouse=True)
+def _strict_onnx(monkeypatch):
+    """Or tf2onnx copies the graph before each optimisation, to go back if that fails."""
+    monkeypatch.setenv("TF2ONNX_CATCH_ERRORS", "FALSE")
+
+
+@added(case=only(CASES, lambda case: case not in REPEATS + SLOWEST))
 def test_litert_with_builtins_only_and_onnx(case, tmp_path):
     inputs, expected = exported(case, tmp_path)
     interpreter = to_litert(tmp_path)

@@ -26,6 +26,8 @@ from tfops._ops.conv.gathered import MULTIPLY_FIRST
 each_backward = added(call=BACKWARDS, xla=XLA)
 # For what the core does alike for every op.
 CORE = only(SAMPLES, lambda call: call.label in ("first", "centred", "max", "paper"))
+# For vectorising, which is slow to trace. Other tests differentiate the same passes of every op.
+FEW = only(SAMPLES, lambda call: call.label in ("first", "centred", "max"))
 
 
 def step(call):
@@ -138,7 +140,7 @@ def test_second_order(call):
 NOT_VECTORISED = ("tree_lstm",)  # TensorFlow can't vectorise the stacks that its loop uses
 
 
-@each_backward
+@added(call=FEW, xla=XLA)
 @pytest.mark.slow
 def test_jacobian(call):
     leaves = call.leaves()
@@ -151,7 +153,7 @@ def test_jacobian(call):
     assert_all_close(found, reference_jacobians(call, leaves))
 
 
-@each_backward
+@added(call=FEW, xla=XLA)
 @pytest.mark.slow
 def test_tape_outside_vectorized_map(call):
     leaves = call.leaves()
@@ -199,7 +201,7 @@ def test_a_callers_xla_agrees(call):
     assert_all_close(function(*leaves), step(call)(*leaves), 1e-12)
 
 
-@added(call=BACKWARDS, way=["eager", "graph"])
+@added(call=CORE, way=["eager", "graph"])
 @pytest.mark.slow
 def test_without_xla_agrees(call, way):
     leaves, function = call.leaves(), step(call)
