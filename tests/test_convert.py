@@ -154,7 +154,8 @@ def to_litert(path, **options):
 
 # These add no op to the other cases.
 REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
-SLOWEST = ("tree_coding", "tree_lstm_n_ary")  # these share most of their graph with another case
+# These are slow, and share most of their graph with another case.
+SLOWEST = ("tree_coding", "tree_lstm_n_ary", "tree_root", "conv_pool")
 
 
 @pytest.fixture(autouse=True)

@@ -116,7 +116,10 @@ def test_a_traced_training_step_agrees_with_eager_calls(name):
             assert_close(*pair, 1e-4)
 
 
-@added(name=RAGGED, half=["mixed_bfloat16", "mixed_float16"])  # `test_ops.py` starts at float16
+@added(
+    name=only(RAGGED, lambda name: name != "on_padded"),  # whose time is nearly all Keras's
+    half=["mixed_bfloat16", "mixed_float16"],  # `test_ops.py` starts at float16
+)
 @settings(quick, max_examples=2)
 @given(lengths=st.lists(st.integers(1000, 3000), min_size=4, max_size=6))
 @pytest.mark.slow

@@ -333,7 +333,7 @@ def test_bad_values(call, xla, graphs):
 COMPILED_CALLS = {}  # an op's bad calls differ only in their arrays
 
 
-@added(call=BAD_TREES)
+@added(call=only(BAD_TREES, lambda call: call.op != "tree_conv"))  # which is the slowest to compile
 @pytest.mark.slow
 def test_bad_trees_give_nan_under_a_callers_xla(call):
     function = tf.function(call.__call__, jit_compile=True, autograph=False)
