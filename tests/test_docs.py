@@ -66,10 +66,11 @@ def test_docstring(name):
 
 
 @each([page for page in PAGES if code(page) and page.name not in WITH_OTHER_LIBRARIES])
-@pytest.mark.filterwarnings("ignore:Statistics for quantized inputs")
 @pytest.mark.slow
-def test_page_examples(page):
-    exec(compile(code(page), page.name, "exec"), {"__name__": "__main__"})
+def test_page_examples(page, pytestconfig):
+    """In a fresh process, since a page can leave state behind, such as a strategy's collectives."""
+    filters = [*pytestconfig.getini("filterwarnings"), "ignore:Statistics for quantized inputs"]
+    run_python(ROOT / "tests" / "run_page.py", code(page), *filters)
 
 
 @needs("openvino")
