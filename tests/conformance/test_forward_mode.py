@@ -5,12 +5,14 @@ Each letter takes the derivative along one more direction of the scalar inside i
 """
 
 import itertools
+import traceback
 
 import keras
 import pytest
 import tensorflow as tf
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from tensorflow.python.eager import forwardprop
 
 from tests.axes import added, only
 from tests.conformance.ops import NORMS, SAMPLES
@@ -21,6 +23,16 @@ pytestmark = pytest.mark.slow
 NESTINGS = ["".join(x) for n in (1, 2, 3) for x in itertools.product("FR", repeat=n) if "F" in x]
 NESTINGS.remove("RFF")  # which TensorFlow gets wrong for its own ops too
 ORDER = {x: i for i, x in enumerate(["FR", *(x for x in NESTINGS if x != "FR")])}
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_traces():
+    """TensorFlow keeps its traces of forward derivatives for the process, and they break others.
+
+    One made under XLA is used outside it. After 32 traces of an op, the next have unknown shapes.
+    """
+    forwardprop._jvp_function_cache.clear()
+    forwardprop._TRACE_COUNT.clear()
 
 
 def along(nesting, function, xs):
@@ -96,7 +108,33 @@ OWN_BRANCH = ("first", "centred", "grouped", "max", "max-apart", "three", "steps
 def test_every_op(call, nesting, way):
     if call.op == "tree_lstm" and way != "eager":
         pytest.skip("Forward mode can't follow a loop in a graph.")
-    check(nesting, way, *of_sources(call), call.op in NORMS)
+    try:
+        check(nesting, way, *of_sources(call), call.op in NORMS)
+    except LookupError as error:
+        if not is_a_fault_of_tensorflow(error, nesting, way):
+            raise
+        pytest.xfail("TensorFlow raises this for its own ops too.")
+
+
+def is_a_fault_of_tensorflow(error, nesting, way):
+    if isinstance(error, IndexError):  # at an op with no float output, such as a comparison
+        in_tensorflow = traceback.extract_tb(error.__traceback__)[-1].name == "_backward_function"
+        return in_tensorflow and nesting.count("F") > 1 and way != "eager"
+    return "XlaDynamicUpdateSlice" in str(error) and len(nesting) > 1 and way == "xla"
+
+
+@pytest.mark.parametrize(
+    ("nesting", "way", "function"),
+    [
+        ("FF", "graph", lambda xs: tf.where(tf.equal(xs[0], 0), xs[0], xs[0] ** 2)),
+        ("FR", "xla", lambda xs: tf.slice(xs[0], [1], [2])),
+    ],
+    ids=["comparison", "slice"],
+)
+def test_tensorflow_has_those_faults_without_tfops(nesting, way, function):
+    with pytest.raises(LookupError) as raised:
+        check(nesting, way, function, [tf.constant(normal(4, dtype="float64"))])
+    assert is_a_fault_of_tensorflow(raised.value, nesting, way)
 
 
 @pytest.mark.parametrize(

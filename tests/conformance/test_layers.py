@@ -63,7 +63,9 @@ def test_symbolic_output_and_values_under_each_policy(sample, policy):
         assert (tuple(output.shape), model.output.shape) == ((3, 4, 4), (None, None, 4))
     else:
         assert tuple(output.shape)[1:] == model.output.shape[1:]
-    assert {weight.dtype for weight in model.trainable_weights} <= {policy.variable_dtype}
+    for weight in model.trainable_weights:
+        is_a_half_gain = weight.name.endswith("gain") and policy.variable_dtype == "float16"
+        assert weight.dtype == ("float32" if is_a_half_gain else policy.variable_dtype)
 
     keras.config.set_dtype_policy("float32")
     exact = sample.model()

@@ -78,12 +78,16 @@ def test_every_op_has_samples_and_bad_calls():
         assert {call.op for call in table} == set(tfops.raw.__all__)
 
 
+def innermost_rows(result):
+    """The rows that a reference gives, which for nested rows are the inner ones."""
+    return result.values if getattr(result, "ragged_rank", 0) > 1 else result
+
+
 @added(call=COUNTING + SAMPLES, ints=["int32", "int64"], xla=XLA)
 def test_output(call, ints):
     leaves = call.leaves(ints=ints)
     result = call(*leaves)
-    innermost = result.values if getattr(result, "ragged_rank", 0) > 1 else result
-    assert_close(innermost, call.reference(*leaves), 1e-12)
+    assert_close(innermost_rows(result), call.reference(*leaves), 1e-12)
     if isinstance(result, tf.RaggedTensor):
         assert result.row_splits.dtype == ints
 
@@ -291,7 +295,7 @@ def test_with_op_determinism(call):
 def test_inside_dataset_map(call):
     leaves = call.leaves()
     dataset = tf.data.Dataset.from_tensors(tuple(leaves)).map(lambda *x: call(*x))
-    assert_close(dataset.get_single_element(), call.reference(*leaves), 1e-12)
+    assert_close(innermost_rows(dataset.get_single_element()), call.reference(*leaves), 1e-12)
 
 
 @pytest.mark.parametrize("call", BAD_ARGUMENTS, ids=str)

@@ -47,8 +47,9 @@ def assert_agree(x, tolerance=1e-5, **options):
 
 
 @pytest.fixture
-def skipping(monkeypatch, op_by_op):
-    """Op by op, this is called just when the zeros are skipped."""
+def skipping(monkeypatch):
+    """Op by op, even under `--full`, so that this is called just when the zeros are skipped."""
+    monkeypatch.setattr(tf.config, "functions_run_eagerly", lambda: True)
     monkeypatch.setattr(sparse, "_sparse", mock.Mock(wraps=sparse._sparse))
     return sparse._sparse
 
@@ -66,7 +67,10 @@ def skipping(monkeypatch, op_by_op):
 def test_long_rows_skip_the_zeros(activation, options, skipping):
     x = rows(LONG, FEATURES, dtype="float16" if "dtype" in options else "float32")
     assert_agree(x, activation=activation, **options)
-    assert skipping.call_count == 1
+    # Softmax spreads a maximum's gradient over all the filters. With fewer outputs or more
+    # filters, that leaves too few zeros.
+    dense = activation == "softmax" and ("strides" in options or "filters" in options)
+    assert skipping.call_count == (0 if dense else 1)
 
 
 @pytest.mark.parametrize(
