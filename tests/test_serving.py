@@ -70,7 +70,8 @@ def test_every_kind_of_export_runs_with_xla_disabled(tmp_path, request):
         inputs, outputs = sample.named_inputs(), {"output_0": model(sample.inputs())}
         with set_xla(True):
             export_saved_model(model, path)
-        for form in [plain, padded] if getattr(x, "ragged_rank", 0) == 1 else [plain]:
+        levels = max(getattr(y, "ragged_rank", 0) for y in (x, *outputs.values()))
+        for form in [plain, padded] if levels == 1 else [plain]:
             cases[form].append((path, named(form, inputs), named(form, outputs)))
         if not isinstance(x, tf.RaggedTensor):
             model.export(path / "keras", verbose=False)

@@ -143,6 +143,7 @@ def test_tensorflow_has_those_faults_without_tfops(nesting, way, function):
         ("sequence_conv-grouped", "FRR", "eager"),
         ("tree_parent-forest", "FRR", "graph"),
         ("sequence_pool-max", "FF", "eager"),
+        ("sequence_group_norm-halves", "FF", "eager"),
         ("sequence_softmax-steps", "FFR", "eager"),
     ],
 )

@@ -46,7 +46,8 @@ def normalise(
         return Op(_group_means, lambda g, _, shape: _group_means(g, shape=shape))(y, shape=shape)
 
     centred = values - to_steps(mean(values), splits, row)
-    scale = tf.math.rsqrt(mean(centred * centred) + epsilon) * gamma
+    # Under two accumulators, TensorFlow would reuse the derivative of `x * x` for the next product.
+    scale = tf.math.rsqrt(mean(centred * tf.identity(centred)) + epsilon) * gamma
     y = add_bias(centred * to_steps(scale, splits, row), beta)
     return with_features(tf.cast(y, x.dtype), x)
 
