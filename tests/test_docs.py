@@ -45,7 +45,9 @@ def run_python(*arguments):
     settings = {"PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}
     settings["CI"] = "true"  # which turns OpenVINO's telemetry off
     command = [sys.executable, *arguments]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

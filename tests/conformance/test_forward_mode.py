@@ -31,6 +31,12 @@ def _no_earlier_traces():
 
     One made under XLA is used outside it. After 32 traces of an op, the next have unknown shapes.
     """
+    forget_traces()
+    yield
+    forget_traces()
+
+
+def forget_traces():
     forwardprop._jvp_function_cache.clear()
     forwardprop._TRACE_COUNT.clear()
 

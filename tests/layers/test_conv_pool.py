@@ -46,12 +46,14 @@ def assert_agree(x, tolerance=1e-5, **options):
         assert_close(*pair, tolerance)
 
 
-@pytest.fixture
-def skipping(monkeypatch):
-    """Op by op, even under `--full`, so that this is called just when the zeros are skipped."""
-    monkeypatch.setattr(tf.config, "functions_run_eagerly", lambda: True)
-    monkeypatch.setattr(sparse, "_sparse", mock.Mock(wraps=sparse._sparse))
-    return sparse._sparse
+def count_skips(x, tolerance=None, **options):
+    """How many times a step skips the zeros. It runs op by op, since a graph has both branches."""
+    with (
+        mock.patch.object(tf.config, "functions_run_eagerly", return_value=True),
+        mock.patch.object(sparse, "_sparse", wraps=sparse._sparse) as skipping,
+    ):
+        step(*both(x, **options)[0], x)
+    return skipping.call_count
 
 
 @added(
@@ -64,13 +66,14 @@ def skipping(monkeypatch):
         {"dtype": "mixed_float16", "tolerance": 1e-2},
     ],
 )
-def test_long_rows_skip_the_zeros(activation, options, skipping):
+@pytest.mark.usefixtures("op_by_op")
+def test_long_rows_skip_the_zeros(activation, options):
     x = rows(LONG, FEATURES, dtype="float16" if "dtype" in options else "float32")
     assert_agree(x, activation=activation, **options)
     # Softmax spreads a maximum's gradient over all the filters. With fewer outputs or more
     # filters, that leaves too few zeros.
     dense = activation == "softmax" and ("strides" in options or "filters" in options)
-    assert skipping.call_count == (0 if dense else 1)
+    assert count_skips(x, activation=activation, **options) == (0 if dense else 1)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +86,12 @@ def test_long_rows_skip_the_zeros(activation, options, skipping):
         (LONG, 400, {"padding_trainable": True}, False),
     ],
 )
-def test_ties_share_the_gradient(lengths, period, options, skips, skipping):
+@pytest.mark.usefixtures("op_by_op")
+def test_ties_share_the_gradient(lengths, period, options, skips):
     x = rows(lengths, FEATURES)
     x = x.with_values(tf.gather(x.values, tf.range(sum(lengths)) % period))
     assert_agree(x, 1e-4, **options)
-    assert skipping.called == skips
+    assert count_skips(x, **options) == skips
 
 
 @pytest.mark.usefixtures("op_by_op")

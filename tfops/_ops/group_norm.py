@@ -47,6 +47,7 @@ def normalise(
 
     centred = values - to_steps(mean(values), splits, row)
     # Under two accumulators, TensorFlow would reuse the derivative of `x * x` for the next product.
+    # The identity prevents that, and leaves converters the same ops.
     scale = tf.math.rsqrt(mean(centred * tf.identity(centred)) + epsilon) * gamma
     y = add_bias(centred * to_steps(scale, splits, row), beta)
     return with_features(tf.cast(y, x.dtype), x)
