@@ -6,8 +6,6 @@ import inspect
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tomllib
 
 import keras
@@ -16,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import tfops
+from tests import helpers
 from tests.conformance.record import public
 from tests.helpers import ROOT
 
@@ -42,14 +41,8 @@ def needs(package):
 
 def run_python(*arguments):
     """In a fresh process, which keeps other frameworks out of the one that runs the tests."""
-    settings = {"PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}
-    settings["CI"] = "true"  # which turns OpenVINO's telemetry off
-    command = [sys.executable, *arguments]
-    done = subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    # `CI` turns OpenVINO's telemetry off.
+    return helpers.run_python(*arguments, no_proxy="127.0.0.1", CI="true").stdout
 
 
 @pytest.fixture(autouse=True)
