@@ -45,7 +45,7 @@ def having(**features):
 
 def test_from_ast_numbers_reused_objects_apart():
     module = ast.parse(inspect.getsource(collections))
-    tree, nodes = trees.from_ast(module), list(ast.walk(module))
+    tree, nodes = trees.from_ast(module, mark_fields=False), list(ast.walk(module))
     assert len(tree) == len(nodes) > len(set(map(id, nodes)))
     found = [(tree.labels[p], x) for x, p in zip(tree.labels, tree.parents, strict=True) if p >= 0]
     expected = [
@@ -62,7 +62,7 @@ def test_from_root_is_in_preorder():
 def test_from_tree_sitter():
     parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_c.language()))
     parsed = parser.parse(b"int f(int x) { return x + 1; }")
-    tree = trees.from_tree_sitter(parsed.root_node)
+    tree = trees.from_tree_sitter(parsed.root_node, named_only=True)
     assert tree.labels[-4:] == [
         "return_statement",
         "binary_expression",
@@ -70,9 +70,9 @@ def test_from_tree_sitter():
         "number_literal",
     ]
     assert tree.parents == [-1, 0, 1, 1, 3, 3, 5, 6, 6, 1, 9, 10, 11, 11]
-    assert trees.from_tree_sitter(parsed) == tree
+    assert trees.from_tree_sitter(parsed, named_only=True) == tree
     assert tree.sources[-2].text == b"x"
-    assert trees.from_tree_sitter(parsed, lambda x: x.text.decode()).labels[-2:] == ["x", "1"]
+    assert trees.from_tree_sitter(parsed, lambda x: x.text.decode()).labels[-4:-2] == ["+", "1"]
 
 
 def read_c(source, *args, **options):
@@ -80,16 +80,66 @@ def read_c(source, *args, **options):
     return trees.from_tree_sitter(parser.parse(source), *args, **options)
 
 
+def test_c_that_differs_in_an_operator_gives_another_tree():
+    one, other = b"int x = a + b;", b"int x = a - b;"
+    assert read_c(one) != read_c(other)
+    assert read_c(one, named_only=True) == read_c(other, named_only=True)
+
+
 @pytest.mark.parametrize(
-    ("one", "other"), [(b"int x = a + b;", b"int x = a - b;"), (b"int x = 1;", b"int x = 1")]
+    ("source", "fault"),
+    [
+        (b"int x = ;", "a missing `identifier` at line 1, column 8"),
+        (b"int y;\nint x = 1", "a missing `;` at line 2, column 10"),
+        (b"int x; @", "an error at line 1, column 8"),
+    ],
 )
-def test_all_of_tree_sitters_nodes_tell_apart_what_the_named_ones_do_not(one, other):
-    assert read_c(one) == read_c(other)
-    assert read_c(one, named_only=False) != read_c(other, named_only=False)
+def test_a_syntax_error_is_refused_unless_allowed(source, fault):
+    with pytest.raises(ValueError, match=f"`allow_errors=True`.*Received: {fault}"):
+        read_c(source)
+    labels = read_c(source, allow_errors=True).labels
+    assert any(x.startswith(("MISSING", "ERROR")) for x in labels)
+
+
+PROGRAMS = [
+    *("if a:\n b\n c", "if a:\n b\nelse:\n c", "while a:\n b\n c", "while a:\n b\nelse:\n c"),
+    *("for a in b:\n c\n d", "for a in b:\n c\nelse:\n d", "try:\n a\n b\nfinally:\n c"),
+    *("try:\n a\nfinally:\n b\n c", "try:\n a\nexcept E:\n b\nelse:\n c"),
+    *("try:\n a\nexcept E:\n b\nfinally:\n c", "try:\n a\nexcept E as e:\n b\nfinally:\n c"),
+    *("a[b:]", "a[:b]", "a[::b]", "a[b:c]", "a[b::c]", "a[:b:c]", "f(a=b)", "f(**b)"),
+    *("{a: b}", "{**a, **b}", "{**a, b: c}", "{a: b, **c}", "lambda a: b", "lambda *a: b"),
+    *("lambda **a: b", "lambda *, a: b", "lambda a, /: b", "lambda a, *, b=c: d"),
+    *("lambda a=c, *, b: d", "lambda *, a=c, b: d", "lambda *, a, b=c: d", "@a\ndef f(): b"),
+    *("def f() -> a: b", "[a for b in c]", "[a async for b in c]", "f'{a}'", "f'{a!r}'"),
+    *("import a", "import a as b", "from a import b", "from .a import b", "from . import b"),
+    *("from a import *", "global a", "global a, b", "match a:\n case _: b"),
+    *("match a:\n case c: b", "match a:\n case {}: b", "match a:\n case {**c}: b"),
+]
+
+
+def test_python_that_differs_in_structure_gives_another_tree():
+    found = collections.defaultdict(list)
+    for source in PROGRAMS:
+        found[repr(trees.from_ast(ast.parse(source)))].append(source)
+    assert [sources for sources in found.values() if len(sources) > 1] == []
+
+
+def test_marks_leave_the_other_labels_as_they_are():
+    module = ast.parse(inspect.getsource(collections))
+    marked, plain = (trees.from_ast(module, mark_fields=x).labels for x in (True, False))
+    assert [x for x in marked if hasattr(ast, x)] == plain != marked
+
+
+def test_an_undecodable_byte_is_named():
+    text = b"caf\xe9".decode(errors="surrogateescape")
+    with pytest.raises(ValueError, match=r"A label must be valid Unicode.*udce9' in tree 1"):
+        trees.batch([FOREST, trees.Tree([text], [-1])])
+    with pytest.raises(ValueError, match=r"feature 'word' must be valid Unicode.*in tree 0"):
+        trees.batch([having(word=["a", text])], ["word"])
 
 
 def test_a_label_may_be_a_nodes_text():
-    tree = read_c("int é = 1 + 2;".encode(), lambda x: x.text, named_only=False)
+    tree = read_c("int é = 1 + 2;".encode(), lambda x: x.text)
     assert tree.labels[4:] == ["é", "=", "1 + 2", "1", "+", "2", ";"]
     assert tree.parents[4:] == [3, 3, 3, 6, 6, 6, 1]
     assert read_c(b"// \xe9", lambda x: x.text).labels[-1] == "// \\xe9"  # Latin-1 loses nothing

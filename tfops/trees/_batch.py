@@ -1,13 +1,18 @@
 """Joining trees into ragged tensors."""
 
 import itertools
+import re
+import reprlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfops.trees._features import as_array, exact, feature
 from tfops.trees._tree import Tree
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def batch(trees: Iterable[Tree], features: Sequence[str] = ()) -> tuple[tf.RaggedTensor, ...]:
@@ -33,10 +38,22 @@ def batch(trees: Iterable[Tree], features: Sequence[str] = ()) -> tuple[tf.Ragge
                 f"`trees` must hold `Tree`s. Received: a {type(tree).__name__} at index {row}"
             )
     splits = tf.constant([0, *itertools.accumulate(map(len, trees))], tf.int64)
+    for row, tree in enumerate(trees):
+        _check_text("A label", tree.labels, row)
     labels = tf.constant([label for tree in trees for label in tree.labels], tf.string)
     parents = tf.constant([parent for tree in trees for parent in tree.parents], tf.int32)
     rows = tf.RaggedTensor.from_row_splits(labels, splits, validate=False)
     return rows, *map(rows.with_values, [parents, *(_joined(trees, name) for name in features)])
+
+
+def _check_text(what: str, values: Iterable[Any], row: int) -> None:
+    for value in values:
+        if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+            raise ValueError(
+                f"{what} must be valid Unicode. A lone surrogate stands for a byte that couldn't "
+                'be decoded: read the text in its own encoding, or with `errors="replace"`. '
+                f"Received: {reprlib.repr(value)} in tree {row}"
+            )
 
 
 def _joined(trees: list[Tree], name: str) -> tf.Tensor:
@@ -53,6 +70,8 @@ def _joined(trees: list[Tree], name: str) -> tf.Tensor:
             raise ValueError(f"{error}, in tree {row}") from None
     parts = {row: x for row, x in parts.items() if len(x)} or parts  # an empty list has no type
     arrays = {row: as_array(x) for row, x in parts.items()}
+    for row, x in arrays.items():
+        _check_text(f"The feature {name!r}", x.flat if x.dtype == object else (), row)
     kinds = {(x.shape[1:], x.dtype == object): row for row, x in arrays.items()}
     if len(kinds) > 1:
         found = (f"{'strings' if k[1] else 'numbers'} {k[0]} in tree {i}" for k, i in kinds.items())

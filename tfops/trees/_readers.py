@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tfops._core import checks
+from tfops.trees._python import marked_children
 from tfops.trees._structure import check_labels, check_no_cycle, indices, node_on_cycle
 from tfops.trees._tree import Tree
 
@@ -64,40 +65,49 @@ def from_root(
     return _read(labels, parents, sources)
 
 
-def from_ast(node: ast.AST, label: Label = None) -> Tree:
-    """A Python syntax tree: `[nodes]`, one for each item of `ast.walk`, labelled by its class.
+def from_ast(node: ast.AST, label: Label = None, *, mark_fields: bool = True) -> Tree:
+    """A Python syntax tree: `[nodes]` in preorder, labelled by their classes.
 
-    `label` gives a node another label, such as its identifier.
+    Args:
+        node: The root of the tree to read.
+        label: Gives a node another label, such as its identifier.
+        mark_fields: Whether to add a node wherever the children alone don't show the structure,
+            such as `orelse` above the statements of an `else`. It is an `ast.AST` whose class is
+            named after the field. False gives one node for each item of `ast.walk`.
 
     >>> import ast
     >>> tfops.trees.from_ast(ast.parse("-x", mode="eval").body)
     Tree(labels=['UnaryOp', 'USub', 'Name', 'Load'], parents=[-1, 0, 0, 2])
     >>> named = lambda node: getattr(node, "id", type(node).__name__)
-    >>> tfops.trees.from_ast(ast.parse("-x", mode="eval").body, named).labels
-    ['UnaryOp', 'USub', 'x', 'Load']
+    >>> tfops.trees.from_ast(ast.parse("x[:y]", mode="eval").body.slice, named).labels
+    ['Slice', 'upper', 'y', 'Load']
     """
     if not isinstance(node, ast.AST):
         raise TypeError(
             f"`node` must be an `ast.AST`, as from `ast.parse`. Received: a {type(node).__name__}"
         )
-    return from_root(node, ast.iter_child_nodes, _or(label, lambda x: type(x).__name__))
+    children = marked_children if mark_fields else ast.iter_child_nodes
+    return from_root(node, children, _or(label, lambda x: type(x).__name__))
 
 
-def from_tree_sitter(node: Any, label: Label = None, *, named_only: bool = True) -> Tree:
+def from_tree_sitter(
+    node: Any, label: Label = None, *, named_only: bool = False, allow_errors: bool = False
+) -> Tree:
     """A tree-sitter node or tree: `[nodes]` in preorder, labelled by their types.
 
     Args:
         node: The root of the tree to read.
         label: Gives a node another label, such as `node.text`. Bytes are read as UTF-8.
         named_only: True leaves out operators, keywords and punctuation, so `a + b` and `a - b` give
-            the same tree. False keeps them, and by default labels a token that the parser found
-            missing as `MISSING ;`, for example.
+            the same tree.
+        allow_errors: Whether to read code with syntax errors. Unless `named_only` is true, a token
+            that the parser found missing is then labelled `MISSING ;`, for example.
 
     >>> import tree_sitter, tree_sitter_c
     >>> parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_c.language()))
     >>> tfops.trees.from_tree_sitter(parser.parse(b"int x;").root_node).labels
-    ['translation_unit', 'declaration', 'primitive_type', 'identifier']
-    >>> tfops.trees.from_tree_sitter(parser.parse(b"int x"), named_only=False).labels[2:]
+    ['translation_unit', 'declaration', 'primitive_type', 'identifier', ';']
+    >>> tfops.trees.from_tree_sitter(parser.parse(b"int x"), allow_errors=True).labels[2:]
     ['primitive_type', 'identifier', 'MISSING ;']
     """
     node = getattr(node, "root_node", node)
@@ -105,10 +115,23 @@ def from_tree_sitter(node: Any, label: Label = None, *, named_only: bool = True)
         raise TypeError(
             f"`node` must be a tree-sitter node or tree. Received: a {type(node).__name__}"
         )
+    if node.has_error and not allow_errors:
+        raise ValueError(
+            "`node` must be a parse with no syntax error; pass `allow_errors=True` to read it as "
+            f"it is. Received: {_first_error(node)}"
+        )
     if named_only:
         return from_root(node, lambda x: x.named_children, _or(label, lambda x: x.type))
     marked = _or(label, lambda x: f"MISSING {x.type}" if x.is_missing else x.type)
     return from_root(node, lambda x: x.children, marked)
+
+
+def _first_error(node: Any) -> str:
+    while not node.is_error and (faulty := [x for x in node.children if x.has_error]):
+        node = faulty[0]
+    row, column = node.start_point
+    fault = f"a missing `{node.type}`" if node.is_missing else "an error"
+    return f"{fault} at line {row + 1}, column {column + 1}"
 
 
 def from_nltk(tree: Any, label: Label = None) -> Tree:
