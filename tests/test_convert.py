@@ -152,6 +152,15 @@ def to_litert(path, **options):
     return Interpreter(model_content=converter.convert())
 
 
+def to_onnx(path):
+    loaded = tf.saved_model.load(path)
+    signature = loaded.signatures["serving_default"]
+    specs = signature.structured_input_signature[1]
+    function = tf.function(lambda *x: signature(**dict(zip(specs, x, strict=True))))
+    proto, _ = tf2onnx.convert.from_function(function, list(specs.values()), opset=18)
+    return onnxruntime.InferenceSession(proto.SerializeToString())
+
+
 # These add no op to the other cases.
 REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
 # These are slow, and share most of their graph with another case.
@@ -174,13 +183,7 @@ def test_litert_with_builtins_only_and_onnx(case, tmp_path):
     if case.startswith("shuffle"):
         assert max(len(tensor["shape"]) for tensor in interpreter.get_tensor_details()) == 4
 
-    loaded = tf.saved_model.load(tmp_path)
-    signature = loaded.signatures["serving_default"]
-    specs = signature.structured_input_signature[1]
-    function = tf.function(lambda *x: signature(**dict(zip(specs, x, strict=True))))
-    proto, _ = tf2onnx.convert.from_function(function, list(specs.values()), opset=18)
-    session = onnxruntime.InferenceSession(proto.SerializeToString())
-    found = session.run(list(expected), inputs)
+    found = to_onnx(tmp_path).run(list(expected), inputs)
     for result, value in zip(found, expected.values(), strict=True):
         assert_close(result, np.asarray(value))
 
@@ -249,3 +252,17 @@ def test_layer_normalization_converts_to_builtins_only_inside_per_step(tmp_path)
     assert convert(PerStep(L.LayerNormalization()))
     with pytest.raises(Exception, match="RaggedRange"):
         convert(L.LayerNormalization())
+
+
+@pytest.mark.parametrize(
+    ("case", "bad"),
+    [("softmax", {"a_row_splits": [0, 4, 3, 7]}), ("gather", {"b_values": [9] * 7})],
+    ids=["splits", "index"],
+)
+def test_a_converted_model_fails_on_bad_values(case, bad, tmp_path):
+    inputs, expected = exported(case, tmp_path)
+    inputs |= {name: np.array(x, inputs[name].dtype) for name, x in bad.items()}
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        to_litert(tmp_path).get_signature_runner()(**inputs)
+    with pytest.raises(Exception, match="invalid index"):
+        to_onnx(tmp_path).run(list(expected), inputs)

@@ -79,14 +79,23 @@ def test_the_export_page():
 @pytest.mark.parametrize(
     "layers",
     [
-        pytest.param(["SequencePool()", "SequenceSoftmax()"], id="maxima"),
         pytest.param(
             [
-                *("SequenceConv(8, 3, strides=2)", "SequenceConvPool(8, 3)", "SequenceTopK(2)"),
-                *("SequenceConvTranspose(4, 3, strides=2)", "SequenceUpSampling(2)"),
-                *("SequenceWindowPool(3)", "SequenceWindowPool(3, pool_type='mean')"),
-                *(f"SequencePool({kind!r})" for kind in ("sum", "first", "last")),
-                *("PerStep(keras.layers.Dense(3))", "ShuffleChannel(2)"),
+                *("SequencePool()(x)", "SequenceSoftmax()(x)", "SequencePool('mean')(x)"),
+                *("SequencePool('sqrt')(x)", "TreeConv(4)([x, parents])"),
+            ],
+            id="pools_and_trees",
+        ),
+        pytest.param(
+            [
+                *("SequenceConv(8, 3, strides=2)(x)", "SequenceConvPool(8, 3)(x)"),
+                *("SequenceConvTranspose(4, 3, strides=2)(x)", "SequenceUpSampling(2)(x)"),
+                *("SequenceWindowPool(3)(x)", "SequenceWindowPool(3, pool_type='mean')(x)"),
+                *(f"SequencePool({kind!r})(x)" for kind in ("sum", "first", "last")),
+                *("SequenceTopK(2)(x)", "SequenceGroupNorm(2)(x)", "ShuffleChannel(2)(x)"),
+                *("PerStep(keras.layers.Dense(3))(x)", "TreePool('three_way')([x, parents])"),
+                *(f"{name}([x, parents])" for name in ("TreeCoding()", "TreeParent()")),
+                *(f"{name}([x, parents])" for name in ("TreeLSTM(3)", "SequenceGather()")),
             ],
             id="others",
             marks=pytest.mark.full,

@@ -181,3 +181,21 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(ValueError, match=r"`path` must not hold \['variables'\]"):
         export_saved_model(model, tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_watching_server_never_sees_half_a_model_in_a_mount_point(tmp_path, monkeypatch):
+    target, real_rename, seen = tmp_path / "model", tf.io.gfile.rename, []
+    model = keras.Sequential([keras.Input((2,)), L.Dense(2)])
+
+    def rename(source, destination):
+        if not all(x.startswith(f"{target}/") for x in (source, destination)):
+            raise OSError("Invalid cross-device link")
+        real_rename(source, destination)
+        seen.append([(target / name).exists() for name in ("saved_model.pb", "variables")])
+
+    monkeypatch.setattr(tf.io.gfile, "rename", rename)
+    export_saved_model(model, target)
+    export_saved_model(model, target)
+    assert [True, False] not in seen
+    assert seen[-1] == [True, True]
+    assert not list(target.glob(".*"))

@@ -147,3 +147,13 @@ def test_the_whole_network_trains_and_its_export_gives_the_same_gradients(tmp_pa
         results.append([y, *map(tf.convert_to_tensor, tape.gradient(y, owner.trainable_variables))])
     for pair in zip(*results, strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize("name", ["TreePool", "TreeParent"])
+def test_validate_can_be_turned_off(name):
+    kind = getattr(tfops.layers, name)
+    inputs = [rows([2, 2], 1), tf.ragged.constant([[1, 0], [-1, 0]])]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cycle"):
+        kind()(inputs)
+    layer = kind.from_config(kind(validate=False).get_config())
+    assert_close(layer(inputs)[1:], kind()([x[1:] for x in inputs]))

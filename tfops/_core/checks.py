@@ -131,7 +131,19 @@ def require(result: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.T
     for value, text in zip(values, others, strict=True):
         data += [value, text] if text else [value]
     # Unlike this op, `tf.debugging.Assert` adds a branch to the graph for any int64 data.
-    return after(on_host(tf.raw_ops.Assert)(condition=condition, data=data, summarize=10), result)
+    check = on_host(tf.raw_ops.Assert)(condition=condition, data=data, summarize=10)
+    constant = tf.get_static_value(result) is not None  # which must stay one, as it may be a size
+    if not mode.current().portable or result.dtype == tf.string or constant:
+        return after(check, result)
+    zero = tf.cast(_zero_or_failure(after(check, condition)), result.dtype)
+    return beside(result, tf.logical_or if result.dtype == tf.bool else tf.add)(result, zero)
+
+
+@on_host
+def _zero_or_failure(condition: tf.Tensor) -> tf.Tensor:
+    """Converters drop assertions, but each one's `gather_nd` fails on an index past the end."""
+    place = 2 - 2 * tf.cast(condition, tf.int32)
+    return tf.reshape(tf.gather_nd([0, 1], tf.reshape(place, [1, 1])), [])
 
 
 def after(check: Any, result: tf.Tensor) -> tf.Tensor:
@@ -154,10 +166,12 @@ def same_sizes(result: tf.Tensor, found: tf.Tensor, wanted: tf.Tensor, message: 
 
 def row_splits(name: str, splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     """Return `splits` once they are known to divide `total` values into rows."""
-    end = tf.cast(total, splits.dtype)[None]
+    # Not `total[None]`, for which OpenVINO 2026.5 gives another number.
+    end = tf.cast(tf.reshape(total, [1]), splits.dtype)
     bounds = tf.concat([splits, end], 0)  # so that empty splits have a first entry to look at
     ordered = tf.reduce_all(bounds[:-1] <= bounds[1:])
-    closed = tf.equal(bounds[0], 0) & tf.equal(tf.concat([end + 1, splits], 0)[-1], end[0])
+    last = tf.concat([[-1], splits], 0)[-1]
+    closed = tf.equal(bounds[0], 0) & tf.equal(last, tf.cast(total, splits.dtype))
     rows = tf.size(splits) - 1
     message = f"`{name}` must have at most {MAX_ROWS} rows. Received: {{}}"
     return require(

@@ -53,7 +53,8 @@ def _padding_mask(name: str, splits: tf.Tensor, length: int | None, least: int) 
     width = tf.reduce_max(tf.concat([lengths, [least]], 0))
     if length is not None:
         message = f"A row must have at most `length={length}` steps. Received: one of {{}}"
-        width = checks.require(tf.constant(length), width <= length, message, width)
+        lengths = checks.require(lengths, width <= length, message, width)
+        width = tf.constant(length)
     _, width = checks.batch_size(name, tf.size(lengths), width)
     return tf.ensure_shape(tf.range(width) < lengths[:, None], [lengths.shape[0], length])
 

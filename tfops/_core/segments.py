@@ -27,6 +27,9 @@ class Segments(NamedTuple):
         """For each of `weights`, which is `[items]` or None for ones: `[count, features]`."""
         if mode.current().straight:
             return self._in_chunks(x, weights)
+        if mode.current().portable and len(weights) > 1:
+            # OpenVINO 2026.5 gives wrong numbers if one branch gives several of these.
+            return [y for w in weights for y in self.sums(x, w)]
         ways = (lambda: self._in_chunks(x, weights), lambda: self._at_once(x, weights))
         return tf.nest.flatten(tf.cond(self.longest > 2 * CHUNK, *ways))
 

@@ -13,6 +13,10 @@ from tfops._ops.bias import add_bias
 from tfops._ops.expand import to_steps
 from tfops._ops.pool import pool_rows
 
+# Below this, the rounding error of a mean could pass for the spread of a row of equal values. So
+# the mean is taken off a second time.
+SMALL_EPSILON = 1e-6
+
 
 def count_groups(groups: Any, channels: int) -> int:
     count = channels if checks.integer("groups", groups, -1) == -1 else int(groups)
@@ -46,6 +50,8 @@ def normalise(
         return Op(_group_means, lambda g, _, shape: _group_means(g, shape=shape))(y, shape=shape)
 
     centred = values - to_steps(mean(values), splits, row)
+    if epsilon < SMALL_EPSILON:
+        centred -= to_steps(mean(centred), splits, row)
     # Under two accumulators, TensorFlow would reuse the derivative of `x * x` for the next product.
     # The identity prevents that, and leaves converters the same ops.
     scale = tf.math.rsqrt(mean(centred * tf.identity(centred)) + epsilon) * gamma

@@ -72,7 +72,8 @@ def _peaks(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         # This is NaN for a row with a NaN, inf for a row of only -inf, and otherwise 0.
         return -tf.math.log(tf.sign(counts))
 
-    return peaks - tf.stop_gradient(unless_finite(x, corrections, lambda: tf.zeros_like(peaks)))
+    # Not a branch that gives zeros, which OpenVINO 2026.5 leaves unset for some shapes.
+    return unless_finite(x, lambda: peaks - tf.stop_gradient(corrections()), lambda: peaks)
 
 
 @shared
@@ -111,4 +112,4 @@ def _row_if_picked(splits: tf.Tensor, total: tf.Tensor, pool_type: str) -> tf.Te
 def _divided(x: tf.Tensor, splits: tf.Tensor, pool_type: str) -> tf.Tensor:
     if pool_type == "sum":
         return x
-    return over_counts(x, on_host(lengths_of)(splits), 1 if pool_type == "average" else 0.5)
+    return over_counts(x, on_host(lengths_of)(splits), root=pool_type == "sqrt")

@@ -40,6 +40,8 @@ def _cells(x: tf.Tensor, splits: tf.Tensor, k: int) -> tf.Tensor:
     """`[rows, k, features]`: the chosen entries of the flattened `x`, or of a step after it."""
     x = widened(x)
     infinity = tf.constant(math.inf, x.dtype)
+    if not on_cpu():  # XLA and a GPU sort -0.0 below 0.0
+        x = tf.where(tf.equal(x, 0), tf.zeros([], x.dtype), x)
     # Rank NaN as infinity, so that it is chosen and appears in the output.
     keys = unless_finite(x, lambda: tf.where(tf.equal(x, x), x, infinity), lambda: x)
     slots = (_by_tiles if on_cpu() else _largest)(keys, splits, k, _longest(splits))

@@ -17,8 +17,8 @@ from tfops._core.rows import (
     checked_splits,
     innermost_splits,
     lengths_of,
-    runs,
     same_outer_rows,
+    slots_of,
     splits_of,
     with_innermost,
 )
@@ -134,6 +134,5 @@ def _repeat_cut(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Windo
 @on_host
 def _sources(splits: tf.Tensor, total: tf.Tensor, steps: tf.Tensor, window: Window) -> tf.Tensor:
     """The step that each slot repeats. A spare row's slots may run past the last."""
-    lengths = lengths_of(splits)
-    starts = splits_of(window.output_length(lengths))[:-1] * window.stride
-    return tf.minimum(runs(starts, lengths, total) // window.stride, steps)
+    slots, firsts = slots_of(splits, total), splits_of(window.output_length(lengths_of(splits)))
+    return tf.minimum(tf.gather(firsts, slots.row) + slots.step // window.stride, steps)

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops import raw
 from tfops._keras.base import register
 from tfops._keras.quirks.masks import masks_of
 from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
+from tfops._ops.expand import expand
 
 
 @register
@@ -38,7 +38,7 @@ class SequenceExpand(StepLayer):
         return steps, {"per_row": steps.for_each_row(inputs[0])}
 
     def _compute(self, rows: tf.RaggedTensor, per_row: Any = None) -> tf.RaggedTensor:
-        return raw.sequence_expand(per_row, rows)
+        return expand(per_row, rows, ("per_row", "steps"))
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
         return masks_of(inputs, mask)[1]

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
+from tfops._core.precision import accumulator
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import StepLayer
@@ -54,7 +55,8 @@ class SequenceGroupNorm(StepLayer):
         gamma_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        # As in Keras, the statistics are those of the input before it is rounded to half precision.
+        super().__init__(**{"autocast": False, **kwargs})
         self.groups = -1 if groups == -1 else checks.integer("groups", groups, 1)
         self.epsilon = checks.magnitude("epsilon", epsilon, allow_zero=False)
         self.center, self.scale = center, scale
@@ -77,9 +79,15 @@ class SequenceGroupNorm(StepLayer):
 
     def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
         self._features(rows.shape, self._channels)
-        return raw.sequence_group_norm(
-            rows, self.gamma, self.beta, groups=self.groups, epsilon=self.epsilon
-        )
+        if checks.floats("inputs", rows).dtype != self.compute_dtype:
+            rows = tf.cast(rows, accumulator(tf.as_dtype(self.compute_dtype)))
+        wide = accumulator(rows.dtype)
+        weights = (None if x is None else tf.cast(x, wide) for x in (self.gamma, self.beta))
+        outputs = raw.sequence_group_norm(rows, *weights, groups=self.groups, epsilon=self.epsilon)
+        return tf.cast(outputs, self.compute_dtype)
+
+    def _output_dtype(self, first: keras.KerasTensor) -> str:
+        return self.compute_dtype
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         count_groups(self.groups, self._features(input_shape))

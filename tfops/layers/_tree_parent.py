@@ -13,6 +13,9 @@ from tfops._keras.tree_layer import TreeLayer
 class TreeParent(TreeLayer):
     """Give each node its parent's features, and a root zeros, so that information can flow down.
 
+    Args:
+        validate: Whether to raise on a malformed tree.
+
     Shapes:
         Nodes `[rows, nodes, features]` and their links, as `TreeConv` takes them, give that shape.
 
@@ -21,5 +24,11 @@ class TreeParent(TreeLayer):
     [[[0.0], [1.0], [2.0]]]
     """
 
+    _arguments = ("validate",)
+
+    def __init__(self, *, validate: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.validate = validate
+
     def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.RaggedTensor:
-        return raw.tree_parent(rows, **links)
+        return raw.tree_parent(rows, **links, validate=self.validate)

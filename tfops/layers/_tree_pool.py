@@ -24,6 +24,7 @@ class TreePool(RowLayer, TreeLayer):
             left and the lower right, end to end.
         top_fraction: The share of a tree's levels that is its top, for `"three_way"`.
         pad_value: The result for an empty row or part.
+        validate: Whether to raise on a malformed tree.
 
     Shapes:
         Nodes `[rows, nodes, features]` and their links, as `TreeConv` takes them, give
@@ -34,7 +35,7 @@ class TreePool(RowLayer, TreeLayer):
     [[2.0]]
     """
 
-    _arguments = ("pool_type", "top_fraction", "pad_value")
+    _arguments = ("pool_type", "top_fraction", "pad_value", "validate")
 
     def __init__(
         self,
@@ -42,12 +43,14 @@ class TreePool(RowLayer, TreeLayer):
         *,
         top_fraction: float = 0.6,
         pad_value: float = 0.0,
+        validate: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.pool_type = checks.choice("pool_type", pool_type, POOL_TYPES)
         self.top_fraction = check_top_fraction(top_fraction)
         self.pad_value = checks.number("pad_value", pad_value)
+        self.validate = validate
 
     def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.Tensor:
         options = {name: getattr(self, name) for name in self._arguments}

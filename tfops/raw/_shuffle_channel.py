@@ -17,7 +17,7 @@ def shuffle_channel(
 
     Args:
         x: `[batch, channels, ...]` or `[batch, ..., channels]`, of any dtype and of rank 2 or more.
-            With its channels last it may be ragged.
+            It may be ragged, if the number of channels is fixed.
         group: The number of groups. It must divide the channels.
         data_format: `"channels_first"` or `"channels_last"`.
 
@@ -32,6 +32,14 @@ def shuffle_channel(
     if not isinstance(x, tf.RaggedTensor):
         x = checks.dense("x", x)
     axis = channel_axis(x.shape, "group", group, data_format)
-    if isinstance(x, tf.RaggedTensor):
-        return x.with_flat_values(shuffle_channel(x.flat_values, group, data_format=data_format))
-    return shuffle(x, group, axis)
+    return _shuffled(x, group, axis)
+
+
+def _shuffled(x: Any, group: int, axis: int) -> tf.Tensor | tf.RaggedTensor:
+    if not isinstance(x, tf.RaggedTensor):
+        return shuffle(x, group, axis)
+    if axis > 1:
+        return x.with_values(_shuffled(x.values, group, axis - 1))
+    # The channels are rows of one length, so shuffle the places of the values.
+    places = tf.reshape(tf.range(x.row_splits[-1]), [x.nrows(), x.shape[1]])
+    return x.with_values(tf.gather(x.values, tf.reshape(shuffle(places, group, 1), [-1])))
