@@ -74,15 +74,17 @@ def test_a_masked_model_passes(policy):
 
 
 LEAKS = {
-    "residual": lambda: on_padded(lambda x: attend(L.Add()([x, attend(x)]))),
-    "pooled": lambda: on_padded(lambda x: L.GlobalAveragePooling1D()(x + x)),
+    "scaled": lambda: on_padded(lambda x: attend(keras.ops.square(x + attend(x)))),
+    "pooled": lambda: on_padded(lambda x: L.GlobalAveragePooling1D()(keras.ops.cos(x))),
     "bias": lambda: on_padded(lambda x: keras.ops.sum(L.Dense(2, bias_initializer="ones")(x), 1)),
 }
 
 
 @pytest.mark.parametrize("name", LEAKS)
 def test_a_model_that_reads_the_padding_in_on_padded_is_named(name):
-    model = on_rows(lambda x: OnPadded(LEAKS[name](), name="leaky")(PerStep(L.Dense(4))(x)))
+    model = on_rows(
+        lambda x: OnPadded(LEAKS[name](), follows_mask=True, name="leaky")(PerStep(L.Dense(4))(x))
+    )
     with pytest.raises(ValueError, match=r"row 0 when it runs alone, first from the layer `leaky`"):
         check_rows(model, X)
 
@@ -201,3 +203,27 @@ def test_the_tolerance_follows_the_dtype_unless_it_is_given():
 def test_bad_use(make, inputs, options, message):
     with pytest.raises(ValueError, match=message):
         check_rows(make(), inputs, **options)
+
+
+@pytest.mark.parametrize("length", [None, 8])
+@pytest.mark.parametrize("side", [(0, 4), (4, 0)], ids=["after", "before"])
+def test_taking_zeros_off_shows_a_leak_that_more_zeros_would_not(length, side):
+    def model(*layers):
+        words = L.Embedding(
+            5, 1, keras.initializers.Constant([[9], [1], [2], [3], [4]]), mask_zero=True
+        )
+        return keras.Sequential([keras.Input((length,), dtype="int32"), words, *layers])
+
+    ids = np.pad([[1, 2, 3, 4], [4, 3, 2, 1]], [(0, 0), side])
+    leaky = model(L.Conv1D(1, 2, kernel_initializer="ones"), L.GlobalMaxPooling1D(name="pool"))
+    with pytest.raises(
+        ValueError, match="when its zeros are taken off, first from the layer `pool`"
+    ):
+        check_rows(leaky, ids)
+    check_rows(model(SequenceConv(1, 2), SequencePool()), ids)
+    check_rows(model(L.Dense(2), L.Lambda(tf.sin)), ids)
+
+
+def test_a_model_that_pads_with_another_value():
+    model = keras.Sequential([keras.Input((None, 4)), L.Masking(-1.0), SequencePool("mean")])
+    check_rows(model, X.to_tensor(-1.0))

@@ -66,7 +66,10 @@ CASES = {
         lambda: [ShuffleChannel(2, data_format="channels_first")],
         [tf.constant(normal(2, 6, 3, 3))],
     ),
-    "spectral_norm": (lambda: [SpectralNorm(L.Conv2D(4, 2)), SpectralNorm(L.Dense(2))], [IMAGES]),
+    "spectral_norm": (
+        lambda: [SpectralNorm(L.Conv2D(4, 2)), SpectralNorm(L.Dense(2), 1)],
+        [IMAGES],
+    ),
     "spectral_large": (
         lambda: [SpectralNorm(L.Dense(130)), SpectralNorm(L.Dense(130))],
         [tf.constant(normal(2, 3))],

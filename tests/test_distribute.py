@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from examples import distributed
 from tests.helpers import assert_close, normal, run_python
+from tfops import PerStepLoss
 from tfops.layers import SequenceConv, SequencePool, SpectralNorm
 
 pytestmark = pytest.mark.slow
@@ -62,6 +63,20 @@ def test_mirrored_fit_on_padded_batches():
     for pair in zip(*(model.get_weights() for model in models), strict=True):
         assert_close(*pair)
     assert_replicas_agree(models[1])
+
+
+def test_a_loss_over_steps_is_reported_as_on_one_device():
+    ids, labels, found = np.tril(np.ones((8, 8), "int32")), normal(8, 8, 1), []
+    for strategy in (tf.distribute.get_strategy(), mirrored()):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            layers = [keras.layers.Embedding(2, 4, mask_zero=True), SequenceConv(1, 3)]
+            model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+            model.compile(keras.optimizers.SGD(0.0), PerStepLoss("mse"))
+        found.append(model.evaluate(ids, labels, batch_size=4, verbose=0))
+        with pytest.raises(ValueError, match="`class_weight` of `fit`"):
+            model.fit(ids, ids, class_weight={0: 2}, batch_size=4, verbose=0)
+    assert_close(*found)
 
 
 @pytest.mark.full  # the mirrored tests take the same path through tfops

@@ -195,4 +195,4 @@ def test_the_readme_has_every_layer_in_its_first_table():
 
 
 def test_the_changelog_starts_with_this_version():
-    assert re.search("^## (.+)", read(ROOT / "CHANGELOG.md"), re.M)[1] == tfops.__version__
+    assert re.search(r"^## (\d.+)", read(ROOT / "CHANGELOG.md"), re.M)[1] == tfops.__version__

@@ -7,7 +7,7 @@ from keras import layers as L
 from tests.conformance.layers import PARENTS, SAMPLES
 from tests.helpers import assert_close, normal, plain, rows, serve_without_tfops
 from tfops import export_saved_model
-from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm, TreeConv
+from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm, TreeConv, TreePool
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
 
@@ -199,3 +199,49 @@ def test_a_watching_server_never_sees_half_a_model_in_a_mount_point(tmp_path, mo
     assert [True, False] not in seen
     assert seen[-1] == [True, True]
     assert not list(target.glob(".*"))
+
+
+def _pooled(*first):
+    table = keras.initializers.Constant([[9], [1], [2], [3]])
+    return keras.Sequential([*first, L.Embedding(4, 1, table), SequencePool("mean")])
+
+
+@pytest.mark.parametrize("how", ["no_input", "reloaded", "clone"])
+@pytest.mark.slow
+def test_a_model_that_has_forgotten_its_ragged_input_exports_it(how, tmp_path):
+    ids = tf.ragged.constant([[1, 2, 3, 1], [2]])
+    if how == "clone":
+        model = keras.models.clone_model(_pooled(keras.Input((None,), dtype="int32", ragged=True)))
+    else:
+        model = _pooled()
+        model(ids)
+    if how == "reloaded":
+        model.save(tmp_path / "model.keras")
+        model = keras.saving.load_model(tmp_path / "model.keras")
+    export_saved_model(model, tmp_path / "export")
+    loaded = tf.saved_model.load(tmp_path / "export")
+    assert_close(loaded.serve(ids), [[1.75], [2]])
+
+
+@pytest.mark.slow
+def test_dense_rows_that_were_never_ragged_stay_dense(tmp_path):
+    export_saved_model(_pooled(keras.Input((None,), dtype="int32")), tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    assert list(loaded.signatures) == ["serving_default"]
+    assert_close(loaded.serve(tf.constant([[1, 2]])), [[1.5]])
+
+
+@pytest.mark.slow
+def test_a_masked_model_takes_lengths_so_that_a_server_may_pad_with_anything(tmp_path):
+    ids, x = keras.Input((None,), dtype="int32", name="ids"), keras.Input((None, 1), name="x")
+    parents = keras.Input((None,), dtype="int32", name="parents")
+    nodes = L.Embedding(4, 1, keras.initializers.Constant([[9], [1], [2], [3]]), mask_zero=True)(
+        ids
+    )
+    outputs = [TreePool("mean")([nodes, parents]), SequencePool("mean")(L.Masking(-1.0)(x))]
+    export_saved_model(keras.Model([ids, parents, x], outputs), tmp_path)
+    given = {"ids": [[2, 3, 2]], "parents": [[-1, 0, 0]], "x": [[[4.0], [0.0], [4.0]]]}
+    given |= {f"{name}_lengths": [2] for name in given}
+    serve = tf.saved_model.load(tmp_path).signatures["serving_padded"]
+    found = serve(**{name: tf.constant(x) for name, x in given.items()})
+    assert_close([found["output_0"], found["output_1"]], [[[2.5]], [[2]]])

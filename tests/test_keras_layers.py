@@ -27,7 +27,7 @@ def pair(layer, x):
 
 
 def with_unmasked(layer, x):
-    return layer([x, tf.tanh(x)])
+    return layer([x, keras.ops.tanh(x)])
 
 
 def twice(layer, x):
@@ -67,7 +67,6 @@ ENTRIES = {
     "Conv1D": (lambda: L.Conv1D(2, 3, padding="same", bias_initializer="ones"), once),
     "MaxPooling1D": (lambda: L.MaxPooling1D(2, 1, "same"), once),
     "AveragePooling1D": (lambda: L.AveragePooling1D(2, 1, "same"), once),
-    "GlobalMaxPooling1D": (lambda: L.GlobalMaxPooling1D(keepdims=True), once),
     "Reshape": (lambda: L.Reshape((-1, 2)), once),
 }
 
@@ -75,6 +74,7 @@ ENTRIES = {
 def table():
     page = (ROOT / "docs" / "keras-layers.md").read_text(encoding="utf-8")
     cells = [line.split("|")[1:3] for line in page.splitlines() if line.startswith("| ")]
+    cells = [x for x in cells if len(x[0]) < 40]  # not the table of what `OnPadded` runs
     found = {verdict.strip(): re.findall("`(.+?)`", names) for verdict, names in cells}
     return {verdict: names for verdict, names in found.items() if names}
 
@@ -124,20 +124,21 @@ def test_needs_a_wrapper(wrapper, name):
         assert_close(found, each_row(layer, call, x))
 
 
-@pytest.mark.parametrize("name", TABLE["Silently wrong"])
-def test_silently_wrong_on_ragged_rows(name):
+@pytest.mark.parametrize("name", TABLE["Needs `RaggedReshape` in its place"])
+def test_mixes_ragged_rows(name):
     layer, call, x = entry(name)
     found = call(layer, x)
     assert [len(row) for row in found] != [len(y) for y in each_row(layer, call, x)]
 
 
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
-@pytest.mark.parametrize("name", TABLE["Loses the mask or reads the padding"])
+@pytest.mark.parametrize("name", TABLE["Loses the mask"])
 @pytest.mark.slow
-def test_silently_wrong_on_padded_rows(name):
+def test_loses_the_mask_and_is_refused(name):
     layer, call, x = entry(name)
     if name == "LSTM" and layer.supports_masking:
         pytest.skip(f"Keras {keras.__version__} passes the mask on")
-    found = SequencePool("average")(call(layer, ToPadded(pad_value=9)(x)))
-    expected = [y.mean(0) if len(y) else np.zeros(4) for y in each_row(layer, call, x)]
-    assert np.abs(found - np.array(expected)).max() > 1e-3
+    inputs = keras.Input((None, 4), ragged=True)
+    model = keras.Model(inputs, SequencePool()(call(layer, ToPadded()(inputs))))
+    with pytest.raises(ValueError, match="must keep the mask"):
+        model(x)

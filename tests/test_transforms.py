@@ -164,3 +164,70 @@ class Subclassed(keras.Model):
 def test_other_models_are_refused(transform, make):
     with pytest.raises(ValueError, match="`model` must be a built Functional or Sequential"):
         transform(make())
+
+
+def times(factor):
+    def scaled(x):
+        return factor * x
+
+    return scaled
+
+
+class Scaled(keras.Layer):
+    def __init__(self, factor=1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.factor, self.offsets, self.dense = factor, [0.0], L.Dense(2)
+        self.apply = lambda x: self.dense(x)
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def call(self, x):
+        return self.factor * self.apply(x) + self.offsets[0]
+
+
+class Doubling(keras.Sequential):
+    def call(self, x):
+        return 2 * super().call(x)
+
+
+COPIERS = [remove_spectral_norm, lambda x: add_spectral_norm(x, learn_gain=True)]
+
+
+@pytest.mark.parametrize("copy", COPIERS, ids=["remove", "add"])
+class TestFaithfulCopies:
+    def test_closures_from_one_factory(self, copy):
+        dense = [L.Dense(1, times(n), kernel_initializer="ones") for n in (2, 5)]
+        model = keras.Sequential([keras.Input((1, 1)), PerStep(keras.Sequential(dense))])
+        assert_close(copy(model)(np.ones((1, 1, 1))), [[[10]]])
+
+    def test_attributes_that_were_set_later(self, copy):
+        layer, x = Scaled(), normal(3, 2)
+        model = keras.Sequential([keras.Input((2,)), layer])
+        layer.factor, layer.offsets[0], layer.dense.activation = 3.0, 1.0, times(7)
+        result, expected = copy(model), model(x)
+        layer.offsets[0] = 5.0
+        layer.dense.kernel.assign(0 * layer.dense.kernel)
+        assert_close(result(x), expected)
+
+    def test_an_inner_subclass_keeps_its_call(self, copy):
+        inner, x = Doubling([keras.Input((2,)), L.Dense(2)]), normal(3, 2)
+        model = keras.Sequential([keras.Input((2,)), inner])
+        assert_close(copy(model)(x), 2 * inner.layers[0](x))
+
+    def test_a_subclass_with_its_own_methods_is_refused(self, copy):
+        class Training(keras.Model):
+            def train_step(self, data): ...
+
+        x = keras.Input((2,))
+        with pytest.raises(ValueError, match=r"Doubling with its own \['call'\]"):
+            copy(Doubling([x, L.Dense(2)]))
+        with pytest.raises(ValueError, match=r"Training with its own \['train_step'\]"):
+            copy(Training(x, L.Dense(2)(x)))
+
+    def test_a_later_function_of_the_layers_state_is_refused(self, copy):
+        layer = Scaled(name="own")
+        model = keras.Sequential([keras.Input((2,)), layer])
+        layer.apply = lambda x: -layer.dense(x)
+        with pytest.raises(ValueError, match=r"`own`, whose copy has other values of \['apply'\]"):
+            copy(model)

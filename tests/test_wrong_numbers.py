@@ -284,24 +284,6 @@ class TestMessages:
                 wrap(call)()
 
 
-@pytest.mark.parametrize("make", [SequencePool, lambda: tfops.layers.RaggedReshape((2, 1))])
-@pytest.mark.slow
-def test_a_clone_that_forgot_its_ragged_input_warns_on_export(make, tmp_path):
-    x = keras.Input((None, 2), ragged=True)
-    clone = keras.models.clone_model(keras.Model(x, make()(x)))
-    with pytest.warns(UserWarning, match="`input_signature` with a `tf.RaggedTensorSpec`"):
-        tfops.export_saved_model(clone, tmp_path)
-    tfops.export_saved_model(clone, tmp_path, input_signature=tf.TensorSpec([None, None, 2]))
-
-
-@pytest.mark.slow
-def test_so_does_one_with_a_mask(tmp_path):
-    ids = keras.Input((None,), dtype="int32", ragged=True)
-    model = keras.Model(ids, SequencePool()(L.Embedding(2, 2, mask_zero=True)(ids)))
-    with pytest.warns(UserWarning, match="`input_signature`"):
-        tfops.export_saved_model(keras.models.clone_model(model), tmp_path)
-
-
 def test_the_declared_dtype_follows_the_activation():
     layer, x = SequenceConv(2, 1, dtype="mixed_float16", activation=L.LeakyReLU()), rows([1], 2)
     assert layer(keras.Input((None, 2))).dtype == layer(x).dtype == "float32"

@@ -11,17 +11,27 @@ from tfops._core import checks
 from tfops._core.indexing import aligned, on_host
 from tfops._core.rows import row_of, spread
 from tfops._core.spare_row import cut_to_real, real_slots, where_real, with_stand_ins
+from tfops._keras import stored
 from tfops._keras.base import check_backend, register
+from tfops._keras.lost_masks import check_mask
 from tfops._keras.quirks.callers import fit_has_class_weight
 from tfops._keras.quirks.direction import pass_direction
+from tfops._keras.quirks.logits import with_logits
 from tfops._keras.quirks.masks import mask_of, with_mask
+from tfops._keras.quirks.reporting import count_batch, means_in_model
 from tfops._keras.steps import Steps
-from tfops._keras.stepwise import scores_steps_alone
+from tfops._keras.stepwise import is_from_keras, scores_steps_alone
+
+_OF_CLASSES = re.compile(
+    r"^sparse|^binary_?accuracy|iou$|^auc$|precision|recall|sensitivity|(posi|nega)tives$"
+)
 
 
 @register
-class PerStepLoss(keras.Loss):
+class PerStepLoss(stored.Stored, keras.Loss):
     """A Keras loss in which every real step is one sample.
+
+    The loss that `fit` and `evaluate` report is the mean over all steps too, for any batch size.
 
     Args:
         loss: A loss, its name, or a function. Its reduction applies to the steps of all rows.
@@ -51,17 +61,43 @@ class PerStepLoss(keras.Loss):
             super().__init__(name or _name_of(self.loss))
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        means = means_in_model(_refuse_class_weight)
         reduces = self.reduction not in (None, "none")
         alone = reduces and scores_steps_alone(self.loss)
+        ignored, given = _ignored_class(self.loss), y_pred
+        if tf.is_tensor(y_pred):
+            y_pred._tfops_ignored = ignored  # Keras gives the metrics the same tensor next
+        _check_mask(self, y_pred, sample_weight, ignored)
+        y_pred = with_logits(lambda x: _tensor("y_pred", x), y_pred)
         y_true, y_pred, weights, real = _flatten(y_true, y_pred, sample_weight, alone)
+        # Keras's own cast would lose the logits.
+        y_pred = with_logits(lambda x: tf.cast(x, self.dtype), y_pred)
         if real is not None:  # Keras's mean then counts the real steps alone
             y_pred = with_mask(y_pred, real)
         if self.class_weight:
             weights = _weigh_classes(self.class_weight, y_true, weights, self.dtype)
         flat = (y_true, y_pred, weights)
         loss = self.loss(*flat) if isinstance(self.loss, keras.Loss) else super().__call__(*flat)
+        if not reduces:
+            return loss
         # For no samples Keras returns an empty vector, which `fit` can't use.
-        return tf.reduce_sum(loss) if reduces else loss
+        loss = tf.reduce_sum(loss)
+        if means is not None and self.reduction != "sum":
+            rows = given.nrows() if isinstance(given, tf.RaggedTensor) else tf.shape(given)[0]
+            count_batch(means, loss, self._divisor(y_true, weights, real), rows)
+        return loss
+
+    def _divisor(self, y_true: tf.Tensor, weights: Any, real: Any) -> tf.Tensor:
+        """What the loss of a batch was divided by, up to a constant."""
+        counts = tf.ones(tf.shape(y_true)[:1]) if real is None else tf.cast(real, tf.float32)
+        factors = []
+        if (ignored := _ignored_class(self.loss)) is not None:
+            factors.append(tf.not_equal(tf.cast(y_true, tf.float64), ignored))
+        if weights is not None and self.reduction == "mean_with_sample_weight":
+            factors.append(weights)
+        for x in factors:
+            counts *= tf.reduce_mean(tf.cast(x, tf.float32), list(range(1, x.shape.rank)))
+        return tf.reduce_sum(counts)
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         return self.loss(y_true, y_pred)
@@ -69,19 +105,19 @@ class PerStepLoss(keras.Loss):
     def get_config(self) -> dict[str, Any]:
         weights = {str(key): x for key, x in (self.class_weight or {}).items()} or None
         loss = keras.losses.serialize(self.loss)
-        return {"loss": loss, "name": self.name, "class_weight": weights}
+        return {"loss": loss, "name": self.name, "class_weight": weights, stored.KEY: self._format}
 
 
 @register
-class PerStepMetric(keras.Metric):
+class PerStepMetric(stored.Stored, keras.Metric):
     """A Keras metric in which every real step is one sample.
 
     Args:
         metric: A metric, its name, or a function. As in `compile`, `"accuracy"` picks the binary,
             sparse or categorical kind by the shapes.
         name: Defaults to that of `metric`.
-        ignore_class: Steps with this label don't count, as in Keras's sparse cross-entropy. Give it
-            the same value as the loss.
+        ignore_class: Steps with this label don't count. By default it is that of the model's
+            `PerStepLoss`. A metric of classes, such as accuracy, also skips negative labels.
 
     Shapes:
         As for `PerStepLoss`.
@@ -109,11 +145,17 @@ class PerStepMetric(keras.Metric):
         self.metric = inner
         pass_direction(self, inner, rises=isinstance(given, str))
         self._scores_steps_alone = isinstance(given, str) or scores_steps_alone(given)
+        self._of_classes = isinstance(given, str) or _is_of_classes(given)
         self._given = None if given is inner else given
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        ignored = self.ignore_class
+        if ignored is None and _has_classes(y_true := _tensor("y_true", y_true)):
+            ignored = getattr(y_pred, "_tfops_ignored", None)
+        _check_mask(self, y_pred, sample_weight, ignored)
+        y_pred = with_logits(lambda x: _tensor("y_pred", x), y_pred)
         *flat, weights, real = _flatten(
-            y_true, y_pred, sample_weight, self._scores_steps_alone, self.ignore_class
+            y_true, y_pred, sample_weight, self._scores_steps_alone, ignored, self._of_classes
         )
         if real is not None:
             weights = tf.cast(real, tf.int32) if weights is None else where_real(real, weights)
@@ -131,7 +173,12 @@ class PerStepMetric(keras.Metric):
     def get_config(self) -> dict[str, Any]:
         given = self.metric if self._given is None else self._given
         metric = given if isinstance(given, str) else keras.metrics.serialize(given)
-        return {"metric": metric, "name": self.name, "ignore_class": self.ignore_class}
+        return {
+            "metric": metric,
+            "name": self.name,
+            "ignore_class": self.ignore_class,
+            stored.KEY: self._format,
+        }
 
 
 def _instance(name: str, identifier: Any, get: Any) -> Any:
@@ -145,6 +192,31 @@ def _instance(name: str, identifier: Any, get: Any) -> Any:
 def _name_of(function: Any) -> str | None:
     """A name that can open a name scope: not `<lambda>`, and with no leading underscore."""
     return re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII).lstrip("_") or None
+
+
+def _ignored_class(loss: Any) -> int | None:
+    return loss.get_config().get("ignore_class") if is_from_keras(type(loss)) else None
+
+
+def _is_of_classes(metric: Any) -> bool:
+    """Whether `metric` is one of Keras's whose labels can't be negative."""
+    name = getattr(metric, "__name__", type(metric).__name__).lower()
+    return is_from_keras(metric) and bool(_OF_CLASSES.search(name))
+
+
+def _refuse_class_weight() -> None:
+    if fit_has_class_weight():
+        raise ValueError(
+            "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "
+            "whole rows; pass it to `PerStepLoss` instead. Received: a `class_weight` in the "
+            "call of `fit`, `train_on_batch` or `evaluate`"
+        )
+
+
+def _check_mask(owner: Any, y_pred: Any, weights: Any, ignored: int | None) -> None:
+    """Refuse predictions that have lost their mask, unless labels or weights mark the padding."""
+    if ignored is None and len(getattr(weights, "shape", ())) < 2 and isinstance(y_pred, tf.Tensor):
+        check_mask(owner, 0, y_pred, mask_of(y_pred))
 
 
 def _check_class_weight(given: Any) -> dict[int, float]:
@@ -189,54 +261,70 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
 
 
 def _flatten(
-    y_true: Any, y_pred: Any, sample_weight: Any, alone: bool, ignore_class: int | None = None
+    y_true: Any,
+    y_pred: Any,
+    sample_weight: Any,
+    alone: bool,
+    ignore_class: int | None = None,
+    skip_negative: bool = False,
 ) -> tuple[Any, ...]:
     """The labels, predictions and weights of the real steps, each as one batch, and a mask.
 
     The last result is None except under XLA when each step is scored `alone`. Then stand-in steps
     follow the real ones, and the last result says which are real.
     """
-    y_true, y_pred = _tensor("y_true", y_true), _tensor("y_pred", y_pred)
-    y_true, mask = checks.same_steps("y_true", y_true, y_pred, "`y_pred`"), mask_of(y_pred)
-    if ignore_class is not None:
-        mask = _without_class(mask, y_true, ignore_class)
+    y_true = checks.same_steps("y_true", _tensor("y_true", y_true), y_pred, "`y_pred`")
+    mask, skip_negative = mask_of(y_pred), skip_negative and _has_classes(y_true)
+    if ignore_class is not None or skip_negative:
+        mask = _without_class(mask, y_true, ignore_class, skip_negative)
     steps = Steps(y_pred, mask, keep_shapes=mask is not None)
     y_true = steps.select(y_true).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)
-    y_pred, real = steps.rows.flat_values, real_slots(steps.rows) if steps.spare else None
+    real = real_slots(steps.rows) if steps.spare else None
     # Keras can't lay a weight for each step over steps of several axes.
-    if real is not None and alone and y_pred.shape.rank <= 2:
-        y_true, y_pred = (with_stand_ins(x, real) for x in (y_true, y_pred))
-    elif real is not None:
-        y_true, y_pred = (cut_to_real(x, real) for x in (y_true, y_pred))
-        sample_weight, real = (
-            None if sample_weight is None else cut_to_real(sample_weight, real),
-            None,
-        )
-    if y_pred.shape.rank == 1:  # a loss would take a vector for one sample
-        y_pred = y_pred[:, None]
+    stand_ins = alone and steps.rows.flat_values.shape.rank <= 2
+
+    def without_spare(x: tf.Tensor) -> tf.Tensor:
+        return x if real is None else (with_stand_ins if stand_ins else cut_to_real)(x, real)
+
+    def predictions(x: Any) -> tf.Tensor:
+        x = without_spare((steps.rows if x is steps.inputs else steps.select(x)).flat_values)
+        return x[:, None] if x.shape.rank == 1 else x  # a loss would take a vector for one sample
+
+    y_true, y_pred = without_spare(y_true), with_logits(predictions, y_pred)
+    if sample_weight is not None and not stand_ins:
+        sample_weight = without_spare(sample_weight)
     if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
         y_true = y_true[:, None]
-    return y_true, y_pred, sample_weight, real
+    return y_true, y_pred, sample_weight, real if stand_ins else None
+
+
+def _step_shape(y: Any) -> tf.TensorShape:
+    return y.flat_values.shape[1:] if isinstance(y, tf.RaggedTensor) else y.shape[2:]
+
+
+def _has_classes(y_true: Any) -> bool:
+    """Whether there is one number for each step."""
+    return y_true.dtype != tf.string and _step_shape(y_true).as_list() in ([], [1])
 
 
 @on_host
-def _without_class(mask: Any, y_true: Any, ignored: int) -> Any:
-    """`mask`, or a new one, less the steps whose label is `ignored`."""
-    ragged = isinstance(y_true, tf.RaggedTensor)
-    labels = y_true.flat_values if ragged else y_true
-    step = labels.shape[1 if ragged else 2 :]
-    if step.as_list() not in ([], [1]):
+def _without_class(mask: Any, y_true: Any, ignored: int | None, skip_negative: bool) -> Any:
+    """`mask`, or a new one, less the steps whose label is `ignored`, or perhaps negative."""
+    if not _has_classes(y_true):
         raise ValueError(
             "With `ignore_class`, `y_true` must hold one class for each step. "
-            f"Received: steps of shape {step}"
+            f"Received: steps of shape {_step_shape(y_true)}"
         )
-    kept = tf.not_equal(tf.cast(labels[..., 0] if step.rank else labels, tf.float64), ignored)
+    labels = tf.cast(getattr(y_true, "flat_values", y_true), tf.float64)
+    labels = labels[..., 0] if _step_shape(y_true).rank else labels
+    kept = tf.ones_like(labels, tf.bool) if ignored is None else tf.not_equal(labels, ignored)
+    kept = kept & ~(labels < 0) if skip_negative else kept
     if mask is not None:
         mask = checks.same_steps("mask", mask, y_true, "`y_true`")
         kept &= tf.cast(getattr(mask, "flat_values", mask), tf.bool)
-    return y_true.with_flat_values(kept) if ragged else kept
+    return y_true.with_flat_values(kept) if isinstance(y_true, tf.RaggedTensor) else kept
 
 
 def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
@@ -246,12 +334,7 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
         return steps.select(
             checks.same_steps("sample_weight", weights, y_pred, "`y_pred`")
         ).flat_values
-    if fit_has_class_weight():
-        raise ValueError(
-            "The `class_weight` of `fit` must be None with a loss over steps, since it would weigh "
-            "whole rows; pass it to `PerStepLoss` instead. Received: a `class_weight` in the "
-            "call of `fit`, `train_on_batch` or `evaluate`"
-        )
+    _refuse_class_weight()
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"
     weights = checks.same_sizes(weights, tf.size(weights), steps.row_count, message)
     splits = [on_host(tf.cast)(x, tf.int32) for x in steps.rows.nested_row_splits]

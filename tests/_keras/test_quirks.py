@@ -9,7 +9,17 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests.helpers import assert_close, normal
-from tfops._keras.quirks import building, callers, cells, copying, history, lora, masks, patches
+from tfops._keras.quirks import (
+    building,
+    callers,
+    cells,
+    copying,
+    history,
+    logits,
+    lora,
+    masks,
+    patches,
+)
 from tfops._keras.quirks.activity import OwnActivityLoss
 from tfops._keras.quirks.enclosing import Enclosing
 from tfops._keras.quirks.signatures import take_signatures
@@ -184,13 +194,27 @@ def test_an_enclosed_layer_keeps_its_state_in_sight():
     assert (inner.trainable, outer.supports_jit) == (False, False)
 
 
-def test_the_running_models_can_be_read():
-    seen, x = [], keras.Input((1,))
-    spy = L.Lambda(lambda x: (seen.append(callers.running_models()), x)[1], output_shape=(1,))
-    inner = keras.Sequential([spy])
-    outer = keras.Model(x, inner(x))
-    outer(np.ones((1, 1)))
-    assert [model for model in seen[-1] if model in (inner, outer)] == [inner, outer]
+def test_the_outermost_layer_and_a_trace_for_building_can_be_told():
+    seen = []
+
+    class Spy(keras.Layer):
+        def __call__(self, x):
+            seen.append((history.outermost(self), history.only_finds_shapes()))
+            return super().__call__(x)
+
+        def call(self, x):
+            return x
+
+        def build(self, shape): ...
+
+    class Outer(keras.Model):
+        def call(self, x):
+            return self.spy(x)
+
+    outer = Outer()
+    outer.spy = spy = Spy()
+    outer(tf.ones([1, 1])), spy(tf.ones([1, 1]))
+    assert seen == [(spy, True), (outer, False), (spy, False)]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +229,7 @@ def test_where_lora_keeps_its_factors(make, name):
     )
     layer.enable_lora(2, b_initializer="ones", **alpha)
     assert [w.shape for w in lora.factors(layer, weight)] == [(4, 2), (2, 3)]
-    assert sum(map(lora.is_factor, layer.weights)) == 2
+    assert sum(lora.is_factor(layer, x) for x in layer.weights) == 2
     assert_close(lora.with_update(layer, weight), getattr(layer, name))
 
 
@@ -213,7 +237,8 @@ def test_a_cell_keeps_its_dropout_mask_until_it_is_reset():
     cell, x, state = L.GRUCell(8, dropout=0.5), normal(4, 8), [normal(4, 8)]
     first, second = (cell(x, state, training=True)[0] for _ in range(2))
     assert_close(first, second, 0)
-    cells.reset_dropout(cell)
+    assert cells._KeepsDropoutMasks.__name__ == "DropoutRNNCell"
+    cell.reset_dropout_mask()
     assert np.abs(cell(x, state, training=True)[0] - first).max() > 1e-2
 
 
@@ -287,11 +312,20 @@ def test_the_default_build_records_the_shape_and_leaves_the_sublayers():
     assert layer.dense.kernel.shape == (3, 2)
 
 
-def test_a_models_call_in_another_can_be_read():
-    inside, outside = keras.Input((2,)), keras.Input((2,))
-    model = keras.Model(inside, L.Dense(2)(inside))
-    y = model(outside)
-    assert [id(x) for [x] in copying.first_call(model)] == [id(outside), id(y)]
+def test_a_graph_can_be_replayed_through_its_inner_models():
+    x, shared = keras.Input((2,)), L.Identity(name="a")
+    inner = keras.Sequential([shared, L.Identity(name="b")])
+    model = keras.Model(x, shared(inner(x)))
+
+    def step(call, value_of):
+        return [value_of(call.inputs[0]) + call.operation.name]
+
+    assert history.replay(model, [">"], step) == [">aba"]
+
+
+def test_a_softmax_leaves_its_logits_for_the_loss():
+    y = logits.with_logits(tf.identity, keras.activations.softmax(tf.constant([[40.0, 0]])))
+    assert_close(keras.losses.sparse_categorical_crossentropy(np.array([1]), y), [40])
 
 
 def test_a_rebuilt_graph_keeps_its_ragged_inputs():
@@ -314,10 +348,6 @@ def test_the_call_in_progress_can_be_read():
     seen = []
 
     class Spy(keras.Layer):
-        def __init__(self, **kwargs):
-            super().__init__(**kwargs)
-            seen.append(callers.cloning_ragged_model())
-
         def call(self, x):
             seen.append(callers.fit_has_class_weight())
             return x
@@ -325,10 +355,6 @@ def test_the_call_in_progress_can_be_read():
         def compute_output_shape(self, shape):
             return shape
 
-    for ragged in (True, False):
-        x = keras.Input((None,), ragged=ragged)
-        model = keras.models.clone_model(keras.Model(x, Spy()(x)))
-    assert seen == [False, True, False, False]
     model = keras.Sequential([keras.Input((1,)), L.Dense(1), Spy()])
     model.compile("sgd", "mse")
     x = np.ones((1, 1))

@@ -313,7 +313,6 @@ BAD_LAYERS = [
     (lambda: layers.TreePool()([RAGGED, abs(PARENTS)]), r"no cycle.*tree 0", InvalidArgument),
     (lambda: layers.RaggedReshape((3,))(RAGGED), r"`target_shape` must keep.*\[3\]"),
     (lambda: layers.RaggedReshape((-1, -1)), r"`target_shape`.*at most one -1"),
-    (lambda: layers.PerStep(keras.layers.Embedding(2, 2, mask_zero=True)), r"not make a mask"),
     (lambda: layers.PerStep("dense"), r"`layer` must be a Keras layer", TypeError),
     (lambda: layers.SpectralNorm(keras.layers.Dense), r"`layer` must be a Keras layer", TypeError),
     (lambda: layers.SpectralNorm(keras.layers.Dense(2), 0), r"`power_iterations`"),

@@ -226,7 +226,7 @@ SAMPLES = [
     Call(
         "sequence_nest",
         "words",
-        {**SEQUENCES, "ids": id_rows([0, -1, 0], [], [-1], [1, 1, 3, -1], [])},
+        {**SEQUENCES, "ids": id_rows([0, -1, 1], [], [-1], [1, 1, 3, -1], [])},
     ),
     Call("sequence_expand", "rows", {"x": normal(5, 3), "y": SEQUENCES["x"]}, constants=("y",)),
     *(

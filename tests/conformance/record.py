@@ -19,6 +19,11 @@ GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 SIGNATURES = GOLDEN.with_name("signatures.json")
 TAGGER = Sample("tagger", lambda: tfops.layers.PerStep(keras.layers.Dense(3, "softmax")), RAGGED)
 TAGS = abs(PARENTS)
+# Each has its upgrade step in the changelog.
+CHANGED_DEFAULTS = {
+    "tfops.layers.SpectralNorm": ("power_iterations=1", "power_iterations=None"),
+    "tfops.trees.from_tree_sitter": ("named_only=True", "named_only=False"),
+}
 
 
 def public():
@@ -39,6 +44,11 @@ def parameters(text):
     scope = {}
     exec(f"def function{text}: pass", scope)
     return list(inspect.signature(scope["function"]).parameters.values())
+
+
+def upgraded(name, recorded):
+    """A recorded signature, with the defaults that have changed since."""
+    return recorded.replace(*CHANGED_DEFAULTS.get(name, ("", "")))
 
 
 def keeps_working(old, new):
@@ -78,6 +88,7 @@ if __name__ == "__main__":
             model.save(path)
             np.savez(path.with_suffix(".npz"), x=flat(sample.x), **results(sample, model))
     recorded = json.loads(SIGNATURES.read_text()) if SIGNATURES.exists() else {}
+    recorded = {name: upgraded(name, old) for name, old in recorded.items()}
     current = {name: signature(x) for name, x in public().items()}
     kept = {name: old for name, old in recorded.items() if not keeps_working(old, current[name])}
     SIGNATURES.write_text(json.dumps(recorded | current | kept, indent=2, sort_keys=True) + "\n")

@@ -32,10 +32,15 @@ PARENTS = tf.ragged.constant([[-1, 0, 0], [], [1, -1, 1, 2]])
 STEPS = tf.sin(tf.reshape(tf.range(48.0), [3, 4, 4]))
 
 
+def _classical(layer, **options):
+    """With the default of versions 0.1.0 to 0.3.0, as the changelog says to for their weights."""
+    return layers.SpectralNorm(layer, power_iterations=1, **options)
+
+
 def ragged():
     ids, parents = (keras.Input((None,), dtype="int32", ragged=True, name=x) for x in "ab")
     x = layers.SequenceConv(4, 3, padding_trainable=True, activation="tanh")(L.Embedding(5, 4)(ids))
-    x = layers.SpectralNorm(layers.TreeConv(2, 2, max_depth=3))([x, parents])
+    x = _classical(layers.TreeConv(2, 2, max_depth=3))([x, parents])
     x = layers.ShuffleChannel(2)(layers.RaggedReshape((-1,))(x))
     x = layers.SequencePool("average")(layers.PerStep(L.Dense(3))(x))
     return keras.Model([ids, parents], x)
@@ -48,22 +53,22 @@ def _dense(apply):
 
 def bidirectional():
     lstm = L.LSTM(2, recurrent_initializer="uniform", name="lstm")
-    return _dense(layers.SpectralNorm(L.Bidirectional(lstm)))
+    return _dense(_classical(L.Bidirectional(lstm)))
 
 
 def attention():
-    return _dense(lambda x: layers.SpectralNorm(L.MultiHeadAttention(2, 2))(x, x))
+    return _dense(lambda x: _classical(L.MultiHeadAttention(2, 2))(x, x))
 
 
 def operator():
-    return _dense(layers.SpectralNorm(L.SeparableConv1D(3, 2), operator_norm=True, max_norm=0.5))
+    return _dense(_classical(L.SeparableConv1D(3, 2), operator_norm=True, max_norm=0.5))
 
 
 def sequences():
     ids = keras.Input((None,), dtype="int32", name="a")
     x = layers.ToRagged()(L.Embedding(5, 4, mask_zero=True)(ids))
     x = L.Add()([x, layers.PerStep(L.Embedding(4, 4))(layers.SequencePositions()(x))])
-    x = layers.SpectralNorm(layers.SequenceConv(4, 2, groups=2), tolerance=0.01, per_group=True)(x)
+    x = _classical(layers.SequenceConv(4, 2, groups=2), tolerance=0.01, per_group=True)(x)
     x = layers.OnPadded(L.GRU(4, return_sequences=True))(x)
     x = layers.PerStep(L.Multiply())([x, layers.SequenceSoftmax()(x)])
     x = L.Add()([x, layers.SequenceExpand()([layers.SequencePool("mean")(x), x])])
@@ -74,10 +79,20 @@ def sequences():
 
 def trees():
     ids, parents = (keras.Input((None,), dtype="int32", ragged=True, name=x) for x in "ab")
-    x = layers.SpectralNorm(layers.TreeCoding("elu"))([L.Embedding(5, 4)(ids), parents])
+    x = _classical(layers.TreeCoding("elu"))([L.Embedding(5, 4)(ids), parents])
     x = L.Add()([x, layers.TreeParent()([x, parents])])
     pools = [layers.TreePool("three_way", top_fraction=0.3, pad_value=2.0), layers.TreePool("root")]
     return keras.Model([ids, parents], L.Concatenate()([pool([x, parents]) for pool in pools]))
+
+
+def speech():
+    ids, parents = (keras.Input((None,), dtype="int32", ragged=True, name=x) for x in "ab")
+    x = layers.SequenceGroupNorm(2)(L.Embedding(5, 4)(ids))
+    short = _classical(layers.SequenceConv(4, 2, strides=2), learn_gain=True)(x)
+    ups = [layers.SequenceConvTranspose(4, 3, 2), layers.SequenceUpSampling(2)]
+    x = layers.SequenceGather()([L.Add()([up([short, x]) for up in ups]), parents])
+    x = layers.SequenceNest()([layers.TreeLSTM(3)([x, parents]), layers.SequencePositions()(x)])
+    return keras.Model([ids, parents], layers.SequenceConvPool(2, 2)(layers.SequencePool()(x)))
 
 
 # name: (how to make the model, its input)
@@ -88,10 +103,12 @@ MODELS = {
     "operator": (operator, STEPS),
     "sequences": (sequences, IDS.to_tensor()),
     "trees": (trees, [IDS, PARENTS]),
+    "speech": (speech, [IDS, PARENTS]),
 }
 ADDED = {
     "274421a": ["ragged", "bidirectional", "attention", "operator"],
     "86e9146": ["sequences", "trees"],
+    "49f49ad": ["speech"],
 }
 
 

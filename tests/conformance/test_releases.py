@@ -11,9 +11,10 @@ import tensorflow as tf
 
 import tfops
 from tests.axes import full
-from tests.conformance.record import keeps_working
+from tests.conformance import spared
+from tests.conformance.record import keeps_working, upgraded
 from tests.conformance.releases import MODELS, RELEASES, interface, loose_objects, state
-from tests.helpers import assert_close, plain
+from tests.helpers import assert_close, flat, plain
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
 
@@ -102,6 +103,22 @@ def test_pickled_objects(path):
 def test_programs_keep_working(path):
     old, new = json.loads(path.read_text()), interface()
     for name, signature in old["signatures"].items():
-        assert keeps_working(signature, new["signatures"][name]), name
+        assert keeps_working(upgraded(name, signature), new["signatures"][name]), name
     for name, keys in old["configs"].items():
         assert set(keys) <= set(new["configs"][name]), name
+
+
+@pytest.mark.skipif(_version(keras.__version__) < (3, 16), reason="a later Keras wrote the files")
+@pytest.mark.parametrize("name", spared.MODELS)
+def test_a_stored_model_that_trips_a_refusal_warns_and_computes_what_it_did(name, tmp_path):
+    make, inputs, error = spared.MODELS[name]
+    expected = json.loads((spared.FOLDER / "outputs.json").read_text())[name]
+    keras.saving.load_model(spared.FOLDER / f"{name}.keras").save(tmp_path / "again.keras")
+    stored = keras.saving.load_model(tmp_path / "again.keras")
+    for run in (stored, tf.function(stored)):
+        with pytest.warns(UserWarning, match=f"{error}.*saved before tfops 0.4.0") as caught:
+            assert_close(flat(run(inputs)), expected)
+        assert run is not stored or caught[0].filename == __file__
+    make().save(tmp_path / "new.keras")
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=error):
+        keras.saving.load_model(tmp_path / "new.keras")(inputs)

@@ -15,6 +15,15 @@ X = rows([3, 0, 1, 6], 4)
 HOLES = np.array([[0, 1, 1, 0, 1], [0] * 5, [1] * 5], bool)
 
 
+def _dilates():
+    """Whether Keras's own transposed convolution takes a dilation on this CPU."""
+    try:
+        K.Conv1DTranspose(1, 2, dilation_rate=2)(tf.ones([1, 3, 1]))
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True
+
+
 def twins(ours, theirs, x=X):
     ours(x), theirs(x[0][None])
     theirs.set_weights([w + 0.1 * normal(*w.shape) for w in theirs.get_weights()])
@@ -31,7 +40,7 @@ def twins(ours, theirs, x=X):
         (3, 5, 2, 1),
         (3, 2, 3, 1),
         (3, 1, 2, 1),
-        (3, 2, 1, 3),
+        pytest.param(3, 2, 1, 3, marks=pytest.mark.skipif(not _dilates(), reason="needs oneDNN")),
     ],
 )
 def test_the_transposed_convolution_equals_keras_s(filters, size, strides, dilation):
@@ -156,18 +165,17 @@ def test_under_xla_a_bad_index_or_length_gives_nan():
         assert np.isnan(y[0, 0]).all()
 
 
-def test_integers_cannot_so_they_keep_xla_off():
-    for dtype in ("float32", "int32"):
-        layer = L.SequenceGather()
-        layer([keras.Input((3,), dtype=dtype), keras.Input((2,), dtype="int32")])
-        assert layer.supports_jit == (dtype == "float32")
+def test_integers_cannot_so_they_are_refused():
+    run = tf.function(lambda *x: L.SequenceGather()(list(x)), jit_compile=True, autograph=False)
+    with pytest.raises(ValueError, match="work on integers, in a function that XLA compiles"):
+        run(tf.constant([[1, 2]]), tf.constant([[0]]))
 
 
-def test_a_skip_connection_that_has_lost_its_mask_is_reported():
+def test_a_skip_connection_that_has_lost_its_mask_is_refused():
     x = keras.Input((None, 1))
     skip = K.Masking()(x)
     model = keras.Model(x, L.SequenceUpSampling()([L.SequenceWindowPool(1, 2)(skip), skip * 2.0]))
-    with pytest.warns(UserWarning, match="got padded steps with no mask"):
+    with pytest.raises(ValueError, match="must keep the mask"):
         model(np.array([[[1.0], [2.0], [3.0], [0.0]]]))
 
 

@@ -71,11 +71,16 @@ CALLS = {
 @pytest.mark.slow
 def test_with_any_masks_it_equals_the_plain_layer(name, seed, steps, keys):
     make, call = CALLS[name]
-    rng, layer = np.random.default_rng(seed), OnPadded(make())
+    rng, layer = np.random.default_rng(seed), OnPadded(make(), follows_mask=make is Gated)
     masks = [rng.random((3, n)) < 0.6 for n in (steps, keys)]
     masks.append(rng.permuted(masks[1], axis=1))
     found, expected = (call(f, *masks) for f in (layer, layer.layer))
     assert_close(found, expected * masks[0][:, :, None])
+
+
+def test_an_unknown_layer_takes_no_dense_argument_in_line_with_masked_steps():
+    with pytest.raises(ValueError, match=r"may have padding of its own.*`follows_mask=True`"):
+        CALLS["own_layer"][1](OnPadded(Gated()), *[np.eye(3, dtype=bool)] * 3)
 
 
 def test_with_nothing_to_keep_in_line_the_real_steps_still_come_first():

@@ -188,10 +188,8 @@ def pooled(between):
 @pytest.mark.parametrize(
     "between", [lambda x: x + SequenceConv(2, 3)(x), lambda x: x[:, 1:], keras.ops.tanh]
 )
-def test_a_lost_mask_is_reported_and_to_ragged_mends_it(between):
-    with pytest.warns(
-        UserWarning, match=r"`pool` got padded.*ToRagged\(\)` straight after `words`"
-    ):
+def test_a_lost_mask_is_refused_and_to_ragged_mends_it(between):
+    with pytest.raises(ValueError, match="`pool` must keep the mask of `words`"):
         pooled(between)(IDS)
     model = pooled(lambda x: between(ToRagged()(x)))
     assert_close(model(IDS)[1:], model(np.array([[4, 1]])))
@@ -206,7 +204,7 @@ def as_model(function, kind, shape=(None, 2), dtype="float32"):
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
 @pytest.mark.parametrize("kind", ["functional", "sequential"])
 @pytest.mark.parametrize("inner", ["encoder", "head"])
-def test_a_lost_mask_is_reported_across_models(inner, kind):
+def test_a_lost_mask_is_refused_across_models(inner, kind):
     embed, pool = L.Embedding(5, 2, mask_zero=True, name="words"), SequencePool(name="pool")
 
     def encode(ids):
@@ -214,7 +212,7 @@ def test_a_lost_mask_is_reported_across_models(inner, kind):
 
     first = as_model(encode, kind, (None,), "int32") if inner == "encoder" else encode
     second = as_model(pool, kind) if inner == "head" else pool
-    with pytest.warns(UserWarning, match=r"`pool` got padded.*straight after `words`"):
+    with pytest.raises(ValueError, match="`pool` must keep the mask of `words`"):
         as_model(lambda ids: second(first(ids)), "functional", (None,), "int32")(IDS)
 
 
@@ -239,32 +237,15 @@ class Own(keras.Layer):
         return x + 0
 
 
-READERS = {
-    "GroupNormalization": lambda: L.GroupNormalization(2),
-    "GlobalMaxPooling1D": lambda: keras.Sequential([L.Dense(3), L.GlobalMaxPooling1D()]),
-    "Conv1D": lambda: keras.Sequential([SpectralNorm(L.Conv1D(2, 3, padding="same"))]),
-}
-
-
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
-@pytest.mark.parametrize("kind", READERS)
-def test_on_padded_names_a_keras_layer_that_reads_the_padding(kind):
-    layer = OnPadded(READERS[kind]())
-    with pytest.warns(UserWarning, match=rf"The {kind} `\w+` in an OnPadded takes the padding"):
-        layer(X)
-    layer(X)  # only once
-
-
-@pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
-def test_on_padded_says_nothing_of_layers_that_never_reach_the_padding():
-    """Any other warning fails a test."""
+def test_on_padded_around_steps_of_several_axes():
     inner = [L.Conv1D(4, 1), L.Conv1D(4, 3, padding="causal"), L.Reshape((-1, 2, 2))]
     model = keras.Sequential([*inner, L.TimeDistributed(L.GlobalMaxPooling1D())])
     assert_like_each_row(OnPadded(model), model, X)
 
 
-def test_on_padded_runs_its_layer_once():
-    layer = OnPadded(Own())
+def test_on_padded_runs_a_vouched_layer_once():
+    layer = OnPadded(Own(), follows_mask=True)
     layer(X)
     assert [float(loss) for loss in layer.losses] == [100]
     assert int(layer.layer.calls) == 1
@@ -294,7 +275,7 @@ def test_per_step_names_what_a_layer_over_rows_needs(make, advice):
 
 def test_padded_nested_rows_are_refused_with_the_way_back():
     padded = ToPadded()(NESTED)
-    with pytest.raises(ValueError, match="undo a `ToPadded` with `ToRagged`"):
+    with pytest.raises(ValueError, match="After `ToPadded`.*put `ToRagged`"):
         SequencePool()(padded)
     assert_close(SequencePool()(ToRagged()(padded)), SequencePool()(NESTED))
 

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
+import tfops
 from tests import references
 from tests.axes import XLA, added
 from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows, run_python
@@ -183,3 +184,19 @@ def test_positions_skip_masked_steps_and_keep_the_mask():
     found = layers.SequencePositions()(L.Embedding(3, 2, mask_zero=True)(np.array([[0, 1, 0, 2]])))
     assert found.numpy().tolist() == [[0, 0, 0, 1]]
     assert found._keras_mask.numpy().tolist() == [[False, True, False, True]]
+
+
+def test_nest_refuses_to_join_the_words_of_a_pair_and_explains_none():
+    pieces, nest = tf.constant([[9, 1, 9, 2, 3]]), tfops.layers.SequenceNest()
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"pair of texts.*row 0 has the id 0"):
+        nest([pieces, tf.constant([[-1, 0, -1, 0, 1]])])
+    assert nest([pieces, tf.constant([[-1, 0, -1, 1, 2]])]).to_list() == [[[1], [2], [3]]]
+    for ids in ([[None, 0, None, 1, 2]], np.array([[None, 0, None, 1, 2]])):
+        with pytest.raises(TypeError, match="put -1 where a tokenizer gives None"):
+            nest([pieces, ids])
+
+
+def test_expand_calls_its_inputs_by_the_layers_names():
+    message = "`per_row` must have one entry for each row of `steps`"
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        tfops.layers.SequenceExpand()([tf.ones([3, 1]), rows([1, 2], 1)])

@@ -222,7 +222,7 @@ def test_per_group(kind, options, policy):
 
 
 def test_measuring_sees_a_lag_and_changes_nothing():
-    layer = SpectralNorm(dense(np.diag([2.0, 1])))
+    layer = SpectralNorm(dense(np.diag([2.0, 1])), power_iterations=1)
     layer.build((None, 2))
     layer.layer.set_weights([np.diag([2.0, 2.06])])  # too little to count as replaced
     before = layer.get_weights()
@@ -270,3 +270,22 @@ def test_the_largest_value_does_not_hide_behind_a_crowd(top):
         u = rng.standard_normal(256) / 16
         result = tfops.raw.spectral_norm(np.diag(values).astype("float32"), u, u, tolerance=0.01)
         assert top / result.sigma <= 1.01
+
+
+def test_the_default_holds_the_bound_under_adam_and_after_any_change():
+    dense, x = keras.layers.Dense(256), normal(64, 256)
+    model = keras.Sequential([keras.Input((256,)), SpectralNorm(dense)])
+    model.compile(keras.optimizers.Adam(4e-3), "mse")
+
+    def norm():
+        return np.linalg.norm(model(np.eye(256)) - dense.bias, 2)
+
+    for step in range(40):
+        model.train_on_batch(x, 5 * normal(64, 256, seed=step))
+        assert step % 8 < 7 or abs(norm() - 1) < 0.02
+    left, values, right = np.linalg.svd(dense.kernel.numpy())
+    values[100] = 1.04 * values[0]  # a change that the stored vectors don't see
+    dense.kernel.assign(left * values @ right)
+    assert abs(norm() - 1) < 0.02
+    folded = tfops.remove_spectral_norm(model).layers[0].kernel.numpy()
+    assert abs(np.linalg.norm(folded, 2) - 1) < 0.02

@@ -185,8 +185,9 @@ def test_inference_is_normalised_before_and_after_training():
 
 
 @pytest.mark.parametrize("change", [lambda w: normal(16, 12), lambda w: -w])
-def test_replaced_weights_are_normalised_at_once(change):
-    layer = SpectralNorm(L.Dense(12, use_bias=False))
+@pytest.mark.parametrize("power_iterations", [None, 1])
+def test_replaced_weights_are_normalised_at_once(change, power_iterations):
+    layer = SpectralNorm(L.Dense(12, use_bias=False), power_iterations)
     layer.build((None, 16))
     weight = change(layer.layer.kernel.numpy())
     layer.layer.set_weights([weight])
@@ -493,3 +494,28 @@ def test_operator_norm_gradient(policy):
 
     kernel = layer.layer.kernel
     assert_close(tape.gradient(loss, kernel), differences(by_svd, kernel.numpy()), 1e-6)
+
+
+def test_a_weight_whose_name_only_looks_like_loras():
+    class Flora(keras.Layer):
+        def build(self, shape):
+            self.weight = self.add_weight((2, 2), "ones", name="flora_kernel")
+
+        def call(self, x):
+            return x @ self.weight
+
+    assert_close(SpectralNorm(Flora())(tf.eye(2)), np.full((2, 2), 0.5))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_a_wrapped_cell_keeps_one_dropout_mask_for_a_sequence(stacked, wrap):
+    options = {"kernel_initializer": "identity", "recurrent_initializer": "zeros", "dropout": 0.5}
+    cells = [keras.layers.SimpleRNNCell(16, **options) for _ in range(1 + stacked)]
+    cell = keras.layers.StackedRNNCells(cells) if stacked else cells[0]
+    rnn, x = keras.layers.RNN(SpectralNorm(cell), return_sequences=True), tf.ones([4, 3, 16])
+    rnn.build(x.shape)
+    run = wrap(lambda: rnn(x, training=True))
+    first, second = (run().numpy() > 0 for _ in range(2))
+    assert (first == first[:, :1]).all()
+    assert (first != second).any()

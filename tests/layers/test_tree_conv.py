@@ -37,7 +37,7 @@ def test_padding_on_either_side_pools_to_the_same_vector():
     model = model_of(keras.Input((None,), dtype="int32"))
     expected = model([tf.ragged.constant([[1, 2, 3]]), tf.ragged.constant([[-1, 0, 0]])])
     ids = np.array([[1, 2, 3, 0, 0], [0, 0, 1, 2, 3]])
-    parents = np.array([[-1, 0, 0, 0, 0], [0, 0, -1, 0, 0]])
+    parents = np.array([[-1, 0, 0, -1, -1], [-1, -1, -1, 0, 0]])
     assert_close(model.predict([ids, parents], verbose=0), [expected[0]] * 2)
 
 

@@ -96,7 +96,7 @@ def test_padded_nodes_give_what_ragged_ones_do():
     layer = TreeLSTM(2, branching=2)
     wanted = layer([RAGGED, PARENTS]).to_tensor()
     mask = tf.sequence_mask(RAGGED.row_lengths())
-    assert_close(layer([RAGGED.to_tensor(9.0), PARENTS.to_tensor()], mask=[mask, None]), wanted)
+    assert_close(layer([RAGGED.to_tensor(9.0), PARENTS.to_tensor(-1)], mask=[mask, None]), wanted)
     assert_close(layer([RAGGED.to_tensor(9.0), EDGES])[::2], wanted[::2])
 
 

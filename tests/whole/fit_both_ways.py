@@ -33,7 +33,7 @@ def classifier(x):
 
 
 def tagger(x):
-    x = L.PerStep(K.Add())([x, K.Embedding(STEPS, 4)(L.SequencePositions()(x))])
+    x = L.PerStep(K.Add())([x, L.PerStep(K.Embedding(STEPS, 4))(L.SequencePositions()(x))])
     x = L.OnPadded(K.Attention())([x, x])
     weighted = L.PerStep(K.Multiply())([x, L.SequenceSoftmax()(x)])
     context = L.SequenceExpand()([L.SequencePool("sum")(weighted), x])
@@ -51,11 +51,10 @@ def balanced(labels, logits):
 
 def own_loss(x):
     down = L.SequenceGroupNorm(2)(L.SequenceUpSampling()(L.SequenceWindowPool(1, 4)(x)))
-    y = L.SequenceGather()([x, L.SequencePositions()(x)])
-    y, state = L.SequenceConv(4, 2, padding="causal", return_state=True)(y)
+    y, state = L.SequenceConv(4, 2, padding="causal", return_state=True)(x)
     y = L.SequenceConv(4, 2, padding="causal")(y, initial_state=state)
     y = L.PerStep(K.Add())([y, L.SequenceExpand()([L.SequencePool()(down), y])])
-    return L.SequenceConvTranspose(3, 3, 2)([L.SequenceConv(3, 2, strides=2)(y), y])
+    return L.SequenceConvTranspose(3, 3)(y)
 
 
 def trained(body, jit_compile):

@@ -93,6 +93,10 @@ LAYERS = {
 }
 
 
+# These have values to check, so XLA may run them only outside training.
+CHECKING = ("transpose_cut", "up_cut", "gather")
+
+
 def results(name, layer, mask):
     """The output with its mask, the gradients, any losses, and the state after a training call."""
     values = normal(*mask.shape, 4)
@@ -110,7 +114,7 @@ def results(name, layer, mask):
             y, state = layer(inputs, initial_state=tf.tile(per_row[:, :, None], [1, 1, 4]))
             y += tf.reduce_sum(state[:, :1] + 2 * state[:, 1:], 2, keepdims=True)
         else:
-            y = layer(inputs, training=True)
+            y = layer(inputs, training=name not in CHECKING)
         loss = tf.reduce_sum(tf.sin(tf.cast(y, "float32") + 1)) + sum(layer.losses)
     sources = [x, per_row, *layer.trainable_variables]
     gradients = tape.gradient(loss, sources, unconnected_gradients="zero")
@@ -124,7 +128,7 @@ def test_a_layer_gives_the_same_with_a_spare_row(name, monkeypatch):
     monkeypatch.setattr(mode, "_warn_once", mode._warn_once.__wrapped__)
     layer = LAYERS[name]()
     results(name, layer, MASKS[0])
-    assert layer.supports_jit
+    assert layer.supports_jit == (name not in CHECKING)
     for weight in layer.trainable_weights:
         if "bias" not in weight.name:
             weight.assign(weight + 0.1 * normal(*weight.shape))

@@ -10,9 +10,8 @@ import tensorflow as tf
 from tfops._core.mode import exporting
 from tfops._export.saving import save
 from tfops._export.signature import signatures
-from tfops._export.specs import input_specs
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.steps import unmasked_batches
+from tfops._export.specs import as_last_called, fills, input_specs
+from tfops._keras.step_layer import unmasked_layers
 
 HALVES = (tf.float16, tf.bfloat16)
 
@@ -41,8 +40,9 @@ def export_saved_model(
     `x_row_splits` (int64), with `x_row_splits_1` and so on for nested rows. Inputs and outputs are
     named by their dictionary keys. Other inputs take the name of their `keras.Input`, and other
     outputs are `output_0`, `output_1`... Where the ragged tensors have one level, `serving_padded`
-    takes and gives each as `x`, padded at the end, and `x_lengths` (int32). The loaded object also
-    has `serve`, which takes the model's own inputs, and `trainable_variables`.
+    takes and gives each as `x`, padded at the end, and `x_lengths` (int32). It takes the lengths of
+    a masked model's dense rows too. The loaded object also has `serve`, which takes the model's own
+    inputs, and `trainable_variables`.
 
     Args:
         model: A built model. It is exported with `training=False`.
@@ -69,34 +69,14 @@ def export_saved_model(
         )
     path = os.fspath(path)
     specs, given_names = input_specs(model) if input_signature is None else (input_signature, None)
-    flat_specs = tf.nest.flatten(specs)
-    if not all(isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec) for spec in flat_specs):
+    if not all(isinstance(x, tf.TensorSpec | tf.RaggedTensorSpec) for x in tf.nest.flatten(specs)):
         raise TypeError(
             "`input_signature` must hold `tf.TensorSpec`s and `tf.RaggedTensorSpec`s. "
             f"Received: {input_signature!r}"
         )
-    names: list[Any] = given_names or [getattr(spec, "name", None) for spec in flat_specs]
-
-    @tf.function(input_signature=[specs], autograph=False)
-    def serve(inputs: Any) -> Any:
-        with exporting(jit_compile):  # here too, in case saving traces it again
-            return model(inputs, training=False)
-
-    try:
-        with exporting(jit_compile), unmasked_batches() as unmasked:
-            functions = signatures(serve, specs, names)
-    except Exception as error:
-        error.add_note(f"The model was traced on {specs}. To change that, pass `input_signature`.")
-        raise
-    dense = not any(isinstance(spec, tf.RaggedTensorSpec) for spec in flat_specs)
-    cloned = dense and any(getattr(x, "_cloned_from_ragged", False) for _, x in walk(model))
-    if input_signature is None and (unmasked or cloned):
-        warnings.warn(
-            "The export takes dense rows, though the model looks meant for ragged ones: it has no "
-            "mask, or comes from `clone_model`, which forgets `ragged=True`. Pass "
-            "`input_signature` with a `tf.RaggedTensorSpec`, or a `tf.TensorSpec` to keep them.",
-            stacklevel=2,
-        )
+    serve, functions, unmasked = _trace(model, specs, given_names, jit_compile)
+    if input_signature is None and (ragged := as_last_called(model, specs, unmasked)) is not None:
+        serve, functions, _ = _trace(model, ragged, given_names, jit_compile)
     outputs = functions["serving_default"].structured_outputs
     if halves := sorted(name for name, x in outputs.items() if x.dtype in HALVES):
         warnings.warn(
@@ -111,6 +91,23 @@ def export_saved_model(
     root.trainable_variables = [variable.value for variable in model.trainable_variables]
     root.tables = _resources(model)
     save(root, functions, path)
+
+
+def _trace(model: keras.Model, specs: Any, names: Any, jit_compile: bool) -> tuple[Any, Any, Any]:
+    """The function `serve`, the signatures, and the layers that got dense rows with no mask."""
+
+    @tf.function(input_signature=[specs], autograph=False)
+    def serve(inputs: Any) -> Any:
+        with exporting(jit_compile):  # here too, in case saving traces it again
+            return model(inputs, training=False)
+
+    names = names or [getattr(spec, "name", None) for spec in tf.nest.flatten(specs)]
+    try:
+        with exporting(jit_compile), unmasked_layers() as unmasked:
+            return serve, signatures(serve, specs, names, fills(model, specs)), unmasked
+    except Exception as error:
+        error.add_note(f"The model was traced on {specs}. To change that, pass `input_signature`.")
+        raise
 
 
 def _resources(model: keras.Model) -> list[Any]:

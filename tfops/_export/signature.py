@@ -9,12 +9,16 @@ import tensorflow as tf
 from tfops._export import flat, padded
 
 
-def signatures(serve: Any, specs: Any, given_names: list[Any]) -> dict[str, Any]:
-    """`serve` takes one argument, described by `specs`."""
+def signatures(serve: Any, specs: Any, given_names: list[Any], fills: list[Any]) -> dict[str, Any]:
+    """`serve` takes one argument, described by `specs`. An input with a fill gets lengths too."""
     inputs = list(
         zip(_leaf_names(specs, given_names, "input"), tf.nest.flatten(specs), strict=True)
     )
     result = {"serving_default": _signature(serve, specs, inputs, flat)}
+    inputs = [
+        (name, spec if fill is None else padded.Filled(spec, fill))
+        for (name, spec), fill in zip(inputs, fills, strict=True)
+    ]
     outputs = _named_outputs(serve.get_concrete_function().structured_outputs)
     ranks = {getattr(x, "ragged_rank", 0) for _, x in inputs + outputs}
     unknown = any(
@@ -27,8 +31,8 @@ def signatures(serve: Any, specs: Any, given_names: list[Any]) -> dict[str, Any]
         if taken := sorted(ragged.intersection(dict(side))):
             warnings.warn(
                 f"The export has no `serving_padded` signature, which needs the names {taken} for "
-                "the lengths of ragged rows. Rename those tensors to get one.",
-                stacklevel=3,
+                "the lengths of rows. Rename those tensors to get one.",
+                stacklevel=4,
             )
             return result
     return {**result, "serving_padded": _signature(serve, specs, inputs, padded)}

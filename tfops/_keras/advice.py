@@ -5,9 +5,7 @@ import inspect
 import keras
 from keras import layers
 
-from tfops._core.warn import warn
 from tfops._keras.quirks.copying import is_graph
-from tfops._keras.quirks.sublayers import sublayers
 from tfops._keras.shapes import is_ragged
 from tfops._keras.wrapper import unwrapped
 
@@ -29,18 +27,6 @@ _UNMASKED = {
     layers.GlobalMaxPooling1D: "`SequencePool`",
     (layers.Flatten, layers.Reshape): "`PerStep` or `RaggedReshape` for each step's features",
 }
-_CONVOLUTIONS = (layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D)
-_READS_PADDING = (
-    *_CONVOLUTIONS,
-    layers.Conv1DTranspose,
-    layers.UpSampling1D,
-    layers.ZeroPadding1D,
-    layers.Cropping1D,
-    layers.MaxPooling1D,
-    layers.AveragePooling1D,
-    layers.GlobalMaxPooling1D,
-    layers.GroupNormalization,
-)
 
 
 def check_for_on_padded(layer: keras.Layer) -> None:
@@ -50,26 +36,6 @@ def check_for_on_padded(layer: keras.Layer) -> None:
             f"`layer` must follow a mask, or it takes the padding for real steps; use {instead}. "
             f"Received: the {type(layer).__name__} `{layer.name}`"
         )
-
-
-def warn_if_padding_is_read(layer: keras.Layer) -> None:
-    if found := _padding_reader(layer):
-        warn(
-            f"The {type(found).__name__} `{found.name}` in an OnPadded takes the padding for real "
-            "steps, so a sequence's outputs depend on the longest sequence in its batch. Use a "
-            "layer of tfops in its place, outside the OnPadded. `tfops.check_rows` tests a model."
-        )
-
-
-def _padding_reader(layer: keras.Layer) -> keras.Layer | None:
-    """The first of Keras's own layers in `layer` that is known to read the padding at the end."""
-    if isinstance(layer, layers.TimeDistributed) or hasattr(layer, "_reads_rows"):
-        return None  # these don't show the padded steps to the layers inside them
-    if type(layer) in _CONVOLUTIONS and (layer.kernel_size == (1,) or layer.padding == "causal"):
-        return None
-    if type(layer) in _READS_PADDING:
-        return layer
-    return next(filter(None, map(_padding_reader, sublayers(layer))), None)
 
 
 def check_for_per_step(layer: keras.Layer) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import keras
 
-from tfops._keras.lost_masks import ATTENTION
+from tfops._keras.quirks.copying import is_plain_graph
+from tfops._keras.quirks.history import in_order
 from tfops._keras.quirks.masks import fit_masks, mask_keywords, masks_of
 from tfops._keras.quirks.patches import passing_masks
 from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.shapes import is_ragged, is_tensor
+from tfops._keras.sources import ATTENTION
 from tfops._keras.wrapper import unwrapped
 
 
@@ -47,6 +49,12 @@ class Arguments:
     def named(self, name: str) -> list[Any]:
         """The tensors of one argument."""
         return list(filter(is_tensor, keras.tree.flatten(self._values.get(name))))
+
+    def for_graph(self) -> list[Any] | None:
+        """The tensors in the order of the layer's inputs, if it only runs a graph on them."""
+        values = [x for name, x in self._values.items() if name != "training"]
+        plain = is_plain_graph(self._layer) and in_order(self._layer, values)
+        return self.tensors if plain else None
 
     def key_and_value(self) -> tuple[Any, Any] | None:
         """For one of Keras's attention layers that was given both."""

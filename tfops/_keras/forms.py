@@ -9,11 +9,11 @@ from typing import Any
 
 import keras
 
-from tfops._keras.lost_masks import makes_mask
-from tfops._keras.quirks.history import has_mask, upstream
+from tfops._keras.quirks.history import attached_mask, upstream
 from tfops._keras.quirks.masks import comes_later, mask_of
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.shapes import is_ragged, is_tensor
+from tfops._keras.sources import makes_mask
 
 
 class Form(enum.IntEnum):
@@ -47,7 +47,8 @@ class KnowsForm(keras.Layer):
         if any(map(is_ragged, tensors + before)):
             form = Form.RAGGED
         elif form is Form.UNKNOWN:
-            masked = any(map(has_mask, before)) or any(map(makes_mask, layers))
+            masked = any(attached_mask(x) is not None for x in before)
+            masked = masked or any(map(makes_mask, layers))
             form = Form.PADDED if masked or _is_padded(tensors, kwargs) else form
         # Tell layers in wrappers and inner models too: their inputs have no history to read.
         for layer in [self, *layers]:

@@ -1,88 +1,103 @@
-"""Noticing that padded steps have come with no mask, though a layer before them made one.
+"""Refusing dense steps whose padding can no longer be told from the real ones."""
 
-Only a Functional or Sequential model shows which layers come before another.
-"""
-
+import contextlib
+import contextvars
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tfops._core.warn import warn
-from tfops._keras.quirks.callers import running_models
-from tfops._keras.quirks.copying import first_call
-from tfops._keras.wrapper import unwrapped
+from tfops._keras.quirks.copying import is_plain_graph
+from tfops._keras.quirks.history import attached_mask, only_finds_shapes, outermost
+from tfops._keras.quirks.sublayers import sublayers
+from tfops._keras.sources import Source, source_in_trace, sources_in_model, spoilt_in_trace
+from tfops._keras.stored import refuse
 
-ATTENTION = (
-    keras.layers.Attention,
-    keras.layers.MultiHeadAttention,
-    keras.layers.GroupQueryAttention,
-)
+Sources = dict[tuple[int, int], Source | None]
 
-
-def makes_mask(layer: Any) -> bool:
-    layer = unwrapped(layer)
-    marked = getattr(layer, "mask_zero", False) or getattr(layer, "_makes_mask", False)
-    return marked or isinstance(layer, keras.layers.Masking)
-
-
-def warn_if_mask_was_lost(layer: keras.Layer) -> None:
-    """Call this when `layer` is running on padded steps with no mask."""
-    if source := next(filter(makes_mask, _before(layer)), None):
-        warn(
-            f"`{layer.name}` got padded steps with no mask, so it takes the padding for real "
-            f"steps. `{source.name}` made a mask, which a layer or an operator in between has "
-            f"dropped. Put `tfops.layers.ToRagged()` straight after `{source.name}`."
-        )
+# What is known of the layers in each model that has been called.
+_IN_MODELS: weakref.WeakKeyDictionary[keras.Layer, Sources] = weakref.WeakKeyDictionary()
+# What the trace that built a layer has found, for the eager call that follows it.
+_FROM_BUILDING: weakref.WeakKeyDictionary[keras.Layer, Sources] = weakref.WeakKeyDictionary()
+# The sources of the model in progress, or None where rows are known to have no padding.
+_CURRENT: contextvars.ContextVar[Sources | None] = contextvars.ContextVar("tfops_sources")
 
 
-def _before(layer: keras.Layer) -> Iterator[Any]:
-    """The operations that the steps of `layer` have come through, nearest first."""
-    feeds: dict[int, list[Any]] = {}
-    for model in reversed(running_models()):  # an outer model knows what feeds an inner one
-        feeds = {**_feeds(model, []), **feeds}
-    pending, seen = list(feeds.get(id(layer), [])), set()
-    for operation in pending:
-        if id(operation) not in seen and _keeps_steps(operation):
-            seen.add(id(operation))
-            yield operation
-            pending += feeds.get(id(operation), [])
+@contextlib.contextmanager
+def _using(sources: Sources | None) -> Iterator[None]:
+    token = _CURRENT.set(sources)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
 
 
-def _feeds(model: keras.Model, outside: list[Any]) -> dict[int, list[Any]]:
-    """For each operation, those whose steps it takes. A shared layer counts by its first call.
+def without_padding() -> contextlib.AbstractContextManager[None]:
+    """A context in which every step is real, so that a lost mask does no harm."""
+    return _using(None)
 
-    The search continues into an inner model that has one input or output. Such a model is treated
-    as taking the steps of its last operation.
-    """
-    if isinstance(model, keras.Sequential):
-        operations = model.layers
-        feeds = {id(x): operations[i - 1 : i] or outside for i, x in enumerate(operations)}
-        feeds[id(model)] = operations[-1:]
-    elif operations := getattr(model, "operations", []):
-        calls = [(x, *first_call(x)) for x in operations]
-        makers = {id(y): x for x, _, outputs in calls for y in outputs}
-        last = makers.get(id(model.outputs[0])) if len(model.outputs) == 1 else None
-        feeds = {id(model): [] if last is None else [last]}
-        for operation, inputs, _ in calls:
-            if isinstance(unwrapped(operation), ATTENTION):
-                inputs = inputs[:1]  # the query's steps
-            feeds[id(operation)] = [makers[id(x)] for x in inputs if id(x) in makers]
-            if isinstance(operation, keras.layers.InputLayer) and len(model.inputs) == 1:
-                feeds[id(operation)] = outside
+
+def in_its_model(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """The context for a call of `layer` on dense tensors."""
+    if _CURRENT.get({}) is None:
+        return contextlib.nullcontext()
+    model = outermost(layer)
+    if model is layer:
+        return _using({})
+    if model not in _IN_MODELS:
+        _IN_MODELS[model] = _read(model)
+    if not only_finds_shapes():
+        _IN_MODELS[model].update(_FROM_BUILDING.pop(layer, {}))
+    return _using(_IN_MODELS[model])
+
+
+def _read(layer: keras.Layer) -> Sources:
+    if is_plain_graph(layer):
+        found = sources_in_model(layer)
+        others = [x for x in layer.layers if not is_plain_graph(x)]
     else:
-        return {}
-    for outer in operations:
-        inner = unwrapped(outer)
-        feeds[id(inner)] = feeds[id(outer)]
-        if isinstance(inner, keras.Model):
-            feeds |= _feeds(inner, feeds[id(inner)])
-            feeds[id(outer)] = feeds[id(inner)]
-    return feeds
+        found, others = {}, sublayers(layer)
+    return {key: source for x in others for key, source in _read(x).items()} | found
 
 
-def _keeps_steps(operation: Any) -> bool:
-    """False after pooling, where a mask has done its work."""
-    outputs = keras.tree.flatten(getattr(operation, "output", []))
-    pooled = outputs and len(outputs[0].shape) < 3
-    return makes_mask(operation) or not (pooled or getattr(operation, "_uses_up_mask", False))
+def lost_source(layer: Any, position: int, x: Any, mask: Any) -> Source | None:
+    """If padding in the argument `x` of `layer` would count as steps: what knew of that padding."""
+    known = _CURRENT.get({})
+    if known is None or not isinstance(x, tf.Tensor):
+        return None
+    source = known.get((id(layer), position))
+    if mask is None:
+        return source or source_in_trace(x)
+    if source and source.spoilt:
+        return source
+    return spoilt_in_trace(mask) if mask is attached_mask(x) else None
+
+
+def check_mask(layer: Any, position: int, x: Any, mask: Any) -> None:
+    if not (source := lost_source(layer, position, x, mask)):
+        return
+    if only_finds_shapes():
+        _FROM_BUILDING.setdefault(layer, {})[id(layer), position] = source
+    else:
+        refuse(layer, _message(layer.name, source, x, mask))
+
+
+def _message(name: str, source: Source, x: tf.Tensor, mask: Any) -> str:
+    if source.ragged and mask is None:
+        return (
+            f"The input of `{name}` must be ragged, as it is in {source.name}, or have a mask; "
+            "otherwise padding counts as steps. Call the model on a `tf.RaggedTensor`, and export "
+            "it with `tfops.export_saved_model`. Keras's `Reshape` makes ragged rows dense: use "
+            f"`RaggedReshape`. Received: dense shape {x.shape} with no mask"
+        )
+    fault = "with no mask"
+    if mask is not None:
+        fault = "whose mask a `Concatenate` has filled with ones, since one of its inputs had none"
+    return (
+        f"The input of `{name}` must keep the mask of {source.name}; otherwise padding counts as "
+        "steps. Operators such as `x + y`, and many of Keras's layers, lose a mask. Put "
+        "`tfops.layers.ToRagged()` straight after the layer that makes it, or pass `mask=`. "
+        f"Received: shape {x.shape} {fault}"
+    )

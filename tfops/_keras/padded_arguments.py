@@ -9,16 +9,14 @@ from tfops._core.indexing import on_host
 from tfops._core.packing import pad_rows, padding_mask
 from tfops._core.rows import lengths_of, outer_rows
 from tfops._keras.arguments import Arguments
+from tfops._keras.following import Masked
 from tfops._keras.quirks.masks import with_mask
 from tfops._keras.shapes import is_ragged
 from tfops._keras.steps import Steps
 
-Padded = tuple[Any, Any]  # a tensor, and its mask or None
 
-
-def padded_arguments(given: Arguments, first: Steps) -> dict[int, Padded]:
-    """Each tensor, by its id. The real steps come first, unless that would put them out of line."""
-    in_place = _must_stay_in_line(given)
+def padded_arguments(given: Arguments, first: Steps, in_place: bool) -> dict[int, Masked]:
+    """Each tensor, by its id. The real steps come first, unless they must stay `in_place`."""
     padded = {id(given.first): _padded(first, in_place)}
     for x in given.tensors:
         if id(x) not in padded:
@@ -30,7 +28,7 @@ def padded_arguments(given: Arguments, first: Steps) -> dict[int, Padded]:
     return padded
 
 
-def _must_stay_in_line(given: Arguments) -> bool:
+def must_stay_in_line(given: Arguments) -> bool:
     """Whether masked steps keep their places, since another argument may go with them step by step.
 
     A recurrent state is not such an argument. If a key or a value is ragged, its steps are at the
@@ -53,7 +51,7 @@ def _as_many(key: tf.Tensor, *masks: tf.Tensor) -> tf.Tensor:
     return tf.identity(checks.require(key, fits, message, *lengths))
 
 
-def _padded(steps: Steps, in_place: bool) -> Padded:
+def _padded(steps: Steps, in_place: bool) -> Masked:
     """Padding goes up to the longest row, or under XLA to the length that the batch came with."""
     rows = steps.rows
     if in_place and steps.padded and steps.inputs.shape[1] != 0:
@@ -70,7 +68,7 @@ def _padded(steps: Steps, in_place: bool) -> Padded:
     return with_mask(pad_rows(rows.flat_values, real, spare=steps.spare), real), real
 
 
-def _beside(first: Steps, x: Any, mask: Any, in_place: bool) -> Padded:
+def _beside(first: Steps, x: Any, mask: Any, in_place: bool) -> Masked:
     """What the layer gets for a later argument, and its mask."""
     levels = first.rows.ragged_rank
     if not is_ragged(x) and mask is None and levels == 1:

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import mode
 from tfops._core.packing import front_mask, pad_rows
+from tfops._keras.quirks.logits import with_logits
 from tfops._keras.quirks.masks import comes_later, masks_of
-from tfops._keras.shapes import Shape, is_ragged, is_tensor, shapes_of, split_shape
+from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
 
@@ -23,35 +23,21 @@ class PairLayer(StepLayer):
 
     _call_form: str  # as in "[x, indices]"
     _other_needs_mask = False
-    _met_integers = False
+    _steps_position = -1
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x, *others = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
-        if others and is_tensor(x) and not keras.backend.is_float_dtype(x.dtype):
-            self._met_integers, self.supports_jit = True, False
+        if keras.tree.is_nested(args[0] if args else kwargs.get("inputs")):
+            self._checks_values, self.supports_jit = True, False
         return super().__call__(*args, **kwargs)
-
-    def _form_changed(self) -> None:
-        """Keep XLA off for integer inputs.
-
-        Under XLA, rows that don't match can't raise an error, and integers have no NaN to show it.
-        """
-        super()._form_changed()
-        self.supports_jit &= not self._met_integers
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self._check_pair(shapes_of(inputs))
         masks = masks_of(inputs, mask)
-        # Either both inputs get a spare row, or neither does.
-        spare = mode.current().inside_xla and not any(map(is_ragged, inputs))
-        keep_shapes = spare and self._can_keep_shapes()
-        x, other = (
-            Steps(*pair, keep_shapes=keep_shapes) for pair in zip(inputs, masks, strict=True)
-        )
-        self._look_for_mask(x)
+        spare = not any(map(is_ragged, inputs))  # either both get a spare row, or neither does
+        x = self._steps(inputs[0], masks[0], 0, spare)
         if self._other_needs_mask:
-            self._look_for_mask(other)
-        return other, {"x": x.rows}
+            return self._steps(inputs[1], masks[1], 1, spare), {"x": x.rows}
+        return Steps(inputs[1], masks[1], keep_shapes=x.spare), {"x": x.rows}
 
     def _check_pair(self, shapes: Any) -> None:
         if len(shapes) != 2 or not is_pair(shapes) or min(map(len, shapes)) < 2:
@@ -101,9 +87,8 @@ class GrowingLayer(PairLayer):
             return steps.restore(outputs.flat_values)
         if not steps.padded:
             return outputs
-        return pad_rows(
-            outputs.values, self._grown_mask(steps.inputs, steps.mask), spare=steps.spare
-        )
+        mask = self._grown_mask(steps.inputs, steps.mask)
+        return with_logits(lambda x: pad_rows(x, mask, spare=steps.spare), outputs.values)
 
     def _grown_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return front_mask(inputs, mask, lambda length: length * self._factor)

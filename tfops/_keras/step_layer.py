@@ -1,21 +1,38 @@
 """The bases of the layers over steps."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfops._core import mode
+from tfops._keras import stored
 from tfops._keras.base import BaseLayer
 from tfops._keras.forms import Form
-from tfops._keras.lost_masks import warn_if_mask_was_lost
-from tfops._keras.quirks.callers import cloning_ragged_model
+from tfops._keras.lost_masks import check_mask, in_its_model, lost_source
+from tfops._keras.quirks.history import only_finds_shapes
 from tfops._keras.shapes import Shape, is_nested, is_ragged, shapes_of
-from tfops._keras.steps import Steps
+from tfops._keras.sources import Source, mark, step_arguments
+from tfops._keras.steps import Steps, misfit, within_steps
 from tfops._keras.stepwise import ignores_zeros
 
+_UNMASKED: contextvars.ContextVar[list["StepLayer"]] = contextvars.ContextVar("tfops_unmasked")
 
-class StepLayer(BaseLayer):
+
+@contextlib.contextmanager
+def unmasked_layers() -> Iterator[list["StepLayer"]]:
+    """Collect the layers that are traced on dense rows of any length, with no mask."""
+    token = _UNMASKED.set([])
+    try:
+        yield _UNMASKED.get()
+    finally:
+        _UNMASKED.reset(token)
+
+
+class StepLayer(stored.Stored, BaseLayer):
     """A layer over the steps of a ragged batch, or of a padded one with a mask.
 
     A subclass writes `_compute` and `compute_output_shape`.
@@ -23,16 +40,50 @@ class StepLayer(BaseLayer):
 
     _over_steps = True
     _reads_rows = True  # false for a layer that treats each step alone
+    _needs_mask = True  # false if padding changes no real step, and so may go on to the next layer
+    _steps_position = 0  # which of the inputs gives the output its steps
+    _checks_values = False  # whether a call has had values to check, such as indices
 
     def __init__(self, **kwargs: Any) -> None:
+        # These two come from a config. An export needs the second where Keras forgets `ragged`.
+        self._format = kwargs.pop(stored.KEY, stored.FORMAT)
+        self._had_ragged_rows = kwargs.pop("had_ragged_rows", False)
         super().__init__(**kwargs)
         self.supports_jit = False  # `_form_changed` turns it on if the input is padded
-        self._cloned_from_ragged = cloning_ragged_model()
-        self._looked_for_mask = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = step_arguments(args, kwargs)
+        if any(isinstance(x, keras.KerasTensor) for x in given):
+            return super().__call__(*args, **kwargs)
+        with contextlib.nullcontext() if all(map(is_ragged, given)) else in_its_model(self):
+            outputs, source = super().__call__(*args, **kwargs), None
+            if not (self._needs_mask or tf.executing_eagerly()):
+                source = lost_source(self, 0, given[0], None)
+        for y in keras.tree.flatten(outputs):
+            mark(y, Source(f"`{self.name}`", ragged=True) if is_ragged(y) else source)
+        return outputs
 
     def _form_changed(self) -> None:
-        """Allow XLA only for padded input. On ragged input it would compile for each length."""
-        self.supports_jit = self._form is Form.PADDED and self._can_keep_shapes()
+        """Allow XLA only for padded input, and no values to check.
+
+        On ragged input it would compile for each length, and it drops checks.
+        """
+        self._had_ragged_rows |= self._form is Form.RAGGED
+        compiles = self._form is Form.PADDED and not self._checks_values
+        self.supports_jit = compiles and self._can_keep_shapes()
+
+    def _refuse_xla(self, training: Any, x: Any) -> None:
+        """Call this where values are checked. Under XLA a failed check can only give NaN."""
+        if not mode.current().inside_xla or only_finds_shapes():
+            return
+        if training or not x.dtype.is_floating:
+            stored.refuse(
+                self,
+                f"`{self.name}` must not train, or work on integers, in a function that XLA "
+                "compiles. XLA drops the layer's checks, so a bad index or length would spoil the "
+                "weights or go unnoticed. Leave out `jit_compile=True`. Received: such a call, "
+                f"with training={training} on {x.dtype.name}",
+            )
 
     def _can_keep_shapes(self) -> bool:
         """Whether the layer gives the same results on rows that end with a spare one."""
@@ -44,6 +95,8 @@ class StepLayer(BaseLayer):
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         with mode.for_layer(training):
             steps, others = self._read(inputs, mask)
+            if self._checks_values:
+                self._refuse_xla(training, keras.tree.flatten(inputs)[0])
             with mode.spare_row(steps.spare):
                 outputs = self._compute(steps.rows, **others)
             return self._restore(outputs, steps)
@@ -60,16 +113,21 @@ class StepLayer(BaseLayer):
         """The outputs in the form of the input: ragged or padded."""
         return steps.restore(outputs.flat_values)
 
-    def _steps(self, inputs: Any, mask: Any) -> Steps:
-        keep_shapes = mode.current().inside_xla and self._can_keep_shapes()
+    def _steps(self, inputs: Any, mask: Any, position: int = 0, spare: bool = True) -> Steps:
+        """The steps of the input at `position`. Without `spare`, they never get a spare row."""
+        if within_steps(mask):
+            stored.refuse(self, misfit(inputs, mask))
+            mask = None
+        keep_shapes = spare and mode.current().inside_xla and self._can_keep_shapes()
         steps = Steps(inputs, mask, keep_shapes=keep_shapes)
-        self._look_for_mask(steps)
+        self._check_mask(inputs, mask, position)
         return steps
 
-    def _look_for_mask(self, steps: Steps) -> None:
-        if steps.padded and steps.mask is None and not self._looked_for_mask:
-            self._looked_for_mask = True
-            warn_if_mask_was_lost(self)
+    def _check_mask(self, inputs: Any, mask: Any, position: int = 0) -> None:
+        if not is_ragged(inputs) and mask is None and inputs.shape[1] is None:
+            _UNMASKED.get([]).append(self)
+        if self._needs_mask or mask is not None:
+            check_mask(self, position, inputs, mask)
 
     def _features(self, shape: Shape, built_for: int | None = None) -> int:
         if len(shape) < 3 or shape[-1] is None:
@@ -99,7 +157,8 @@ class StepLayer(BaseLayer):
 
     def get_config(self) -> dict[str, Any]:
         regularizer = keras.regularizers.serialize(self.activity_regularizer)
-        return {**super().get_config(), "activity_regularizer": regularizer}
+        own = {"activity_regularizer": regularizer, "had_ragged_rows": self._had_ragged_rows}
+        return {**super().get_config(), **own, stored.KEY: self._format}
 
 
 class RowLayer(StepLayer):

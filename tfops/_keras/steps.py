@@ -1,8 +1,5 @@
 """Reading a ragged or a masked batch as its real steps, and writing results back in its form."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -12,18 +9,7 @@ from tfops._core.indexing import on_host, pad_to, with_shape
 from tfops._core.packing import Packing, SparePacking, as_padded, as_rows
 from tfops._core.rows import checked_splits, innermost_splits
 from tfops._core.spare_row import with_spare_row
-
-_UNMASKED: contextvars.ContextVar[list[tf.TensorShape]] = contextvars.ContextVar("tfops_unmasked")
-
-
-@contextlib.contextmanager
-def unmasked_batches() -> Iterator[list[tf.TensorShape]]:
-    """Collect the shapes of batches traced as dense rows of any length, with no mask."""
-    token = _UNMASKED.set([])
-    try:
-        yield _UNMASKED.get()
-    finally:
-        _UNMASKED.reset(token)
+from tfops._keras.quirks.logits import with_logits
 
 
 class Steps:
@@ -44,8 +30,6 @@ class Steps:
             raise ValueError(
                 f"The input must have shape [rows, steps, ...]. Received: shape {inputs.shape}"
             )
-        if self.padded and mask is None and inputs.shape[1] is None:
-            _UNMASKED.get([]).append(inputs.shape)
         self.inputs, self.mask = inputs, mask
         self.spare = keep_shapes and self.padded and mode.current().inside_xla
         self._packing = None
@@ -75,6 +59,9 @@ class Steps:
 
     def restore(self, values: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
         """Put one value for each real step in its place. Masked steps get zeros."""
+        return with_logits(self._restored, values)
+
+    def _restored(self, values: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
         if self._packing is not None:
             values = self._packing.unpack(values)
         if self.padded:
@@ -82,14 +69,23 @@ class Steps:
         return self.inputs.with_flat_values(values)
 
 
+def within_steps(mask: Any) -> bool:
+    """Whether `mask` covers a padded axis inside each step of ragged rows."""
+    return isinstance(mask, tf.RaggedTensor) and mask.flat_values.shape.rank > 1
+
+
+def misfit(inputs: Any, mask: Any) -> str:
+    return (
+        "`mask` must have shape [rows, steps]; nested rows must be ragged at every level. After "
+        "`ToPadded` or `SequenceTopK` on nested rows, put `ToRagged`, which drops the filler. "
+        f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
+    )
+
+
 def _checked_mask(inputs: Any, mask: Any) -> tf.Tensor:
     ragged = isinstance(inputs, tf.RaggedTensor)
     if mask.shape.rank != (inputs.ragged_rank + 1 if ragged else 2):
-        raise ValueError(
-            "`mask` must have shape [rows, steps]; nested rows must be ragged at every level, so "
-            "undo a `ToPadded` with `ToRagged`, or use `OnPadded` in its place. "
-            f"Received: shape {mask.shape} for an input of shape {inputs.shape}"
-        )
+        raise ValueError(misfit(inputs, mask))
     mask = on_host(tf.cast)(checks.same_steps("mask", mask, inputs, "the input"), tf.bool)
     if not ragged:
         return mask

@@ -55,10 +55,10 @@ def _alone_itself(layer: keras.Layer) -> bool:
         activation = getattr(layer, "activation", keras.activations.linear)
         return all(x == -1 or (x or 0) > 0 for x in axes) and activates_steps_alone(activation)
     return (
-        _is_from_keras(layer)
+        is_from_keras(layer)
         and is_graph(layer)
         and all(
-            isinstance(x, keras.Layer) or (_is_from_keras(x) and type(x).__name__ in _OPERATORS)
+            isinstance(x, keras.Layer) or (is_from_keras(x) and type(x).__name__ in _OPERATORS)
             for x in layer.operations
         )
     )
@@ -110,8 +110,11 @@ def ignores_zeros(regularizer: Any) -> bool:
 def scores_steps_alone(scorer: Any) -> bool:
     """For a loss or a metric, or a function that is one."""
     name = getattr(scorer, "__name__", type(scorer).__name__).lower()
-    return _is_from_keras(scorer) and name not in _ACROSS
+    if not is_from_keras(scorer) or name in _ACROSS:
+        return False
+    axis = scorer.get_config().get("axis", -1) if hasattr(scorer, "get_config") else -1
+    return axis in (-1, 1)  # a step's own features
 
 
-def _is_from_keras(x: Any) -> bool:
+def is_from_keras(x: Any) -> bool:
     return getattr(x, "__module__", "").split(".")[0] == "keras"

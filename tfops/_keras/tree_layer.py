@@ -10,12 +10,13 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.packing import as_rows
+from tfops._keras import stored
 from tfops._keras.quirks.masks import comes_later, masks_of
 from tfops._keras.shapes import Shape, shapes_of
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
 from tfops._ops.tree.links import check_edge_set, node_mask
-from tfops._ops.tree.validation import keep_numbering
+from tfops._ops.tree.validation import PADDING_RULE, keep_numbering, only_padding
 
 
 def as_matrix(initializer: Any) -> Any:
@@ -33,6 +34,12 @@ def as_matrix(initializer: Any) -> Any:
 class TreeLayer(StepLayer):
     """Reads ragged or padded trees as ragged ones."""
 
+    validate: bool
+
+    @property
+    def _checks_values(self) -> bool:  # type: ignore[override]
+        return self.validate
+
     def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real nodes, and the arguments `parents` and `edge_set` of a raw op."""
         built_for = self.kernel.shape[0] if hasattr(self, "kernel") else None
@@ -44,7 +51,13 @@ class TreeLayer(StepLayer):
         if parents is not None:
             if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
                 parents = checks.same_steps("parents", parents, nodes, "the nodes")
-                parents = steps.select(keep_numbering(parents, mask))
+                parents = keep_numbering(parents, mask)
+                if steps.padded:
+                    given = parents
+                    parents = stored.checked(
+                        self, lambda: only_padding(given, mask), lambda: given, PADDING_RULE
+                    )
+                parents = steps.select(parents)
             parents = as_rows(parents)
         return steps, {"parents": parents, "edge_set": edge_set}
 

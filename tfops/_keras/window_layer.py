@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core.packing import front_mask, pad_rows
+from tfops._keras.quirks.logits import with_logits
 from tfops._keras.quirks.masks import comes_later
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
@@ -22,7 +23,7 @@ class WindowLayer(StepLayer):
         if not steps.padded:
             return outputs
         mask = self._output_mask(steps.inputs, steps.mask)
-        return pad_rows(outputs.flat_values, mask, spare=steps.spare)
+        return with_logits(lambda x: pad_rows(x, mask, spare=steps.spare), outputs.flat_values)
 
     def _output_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return front_mask(inputs, mask, self._window.output_length)

@@ -21,7 +21,8 @@ class Wrapper(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
+        layer = keras.saving.deserialize_keras_object(config["layer"])
+        return super().from_config({**config, "layer": layer})
 
 
 class Proxy(Wrapper):

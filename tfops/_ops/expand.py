@@ -1,46 +1,25 @@
 """Giving each step something of its row: the row's vector, or its own place in the row."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import gather, on_host
 from tfops._core.op import Op
 from tfops._core.precision import widened
-from tfops._core.rows import (
-    checked_splits,
-    innermost_splits,
-    outer_rows,
-    over_rows,
-    row_of,
-    slots_of,
-)
+from tfops._core.rows import checked_splits, innermost_splits, over_rows, row_of, slots_of
 from tfops._core.sums import row_sums
 from tfops._core.tracing import one_call
 
 
-def expand(x: Any, y: Any, names: tuple[str, str]) -> tf.RaggedTensor:
-    """Repeat each entry of `x` along its row of `y`. Errors call the two by their `names`."""
-    if checks.ragged(names[1], y).ragged_rank > 1:
-        like = f"the outer rows of `{names[1]}`"
-        x = checks.same_steps(names[0], x, outer_rows(y), like).flat_values
-    x = checks.dense(names[0], x)
-    if not x.shape.rank:
-        raise ValueError(
-            f"`{names[0]}` must have shape [rows, features...]. Received: shape {x.shape}"
-        )
-    return y.with_flat_values(_expand(x, y.flat_values, innermost_splits(y), names=names))
+def expand(per_row: tf.Tensor, steps: tf.RaggedTensor) -> tf.RaggedTensor:
+    return steps.with_flat_values(_expand(per_row, steps.flat_values, innermost_splits(steps)))
 
 
 @one_call(1, 1, 1)
-def _expand(x: tf.Tensor, y: tf.Tensor, splits: tf.Tensor, *, names: tuple[str, str]) -> tf.Tensor:
-    total = tf.shape(y)[0]
-    splits = checked_splits(names[1], total, splits)
-    message = (
-        f"`{names[0]}` must have one entry for each row of `{names[1]}`. "
-        "Received: {} for {} rows"
-    )
+def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    total = tf.shape(steps)[0]
+    splits = checked_splits("y", total, splits)
+    message = "`x` must have one entry for each row of the steps. Received: {} for {} rows"
     splits = checks.same_sizes(splits, tf.shape(x)[0], tf.size(splits) - 1, message)
     return to_steps(x, splits, row_of(splits, total))
 

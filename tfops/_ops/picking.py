@@ -15,6 +15,8 @@ from tfops._core.rows import checked_splits, lengths_of, slots_of, splits_of, sp
 from tfops._core.spare_row import ordinary
 from tfops._core.tracing import one_call
 
+NEST_RULE = "`ids` must not repeat an id after a -1, which would join two words"
+
 
 def check_ids(name: str, x: Any) -> tf.Tensor:
     """The flat values of ragged rows of integers."""
@@ -99,6 +101,14 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
         kept & (ids < last),
         "`ids` must never decrease within a row. Received: row {} has the id {} after {}",
         *(slots.row, ids, last),
+    )
+    follows_dropped = tf.concat([[False], ~kept], 0)[:-1]
+    ids = require_none(
+        ids,
+        kept & follows_dropped & tf.equal(ids, last),
+        NEST_RULE + ". For a tokenizer's pair of texts, number the second text's words on from the "
+        "first's. Received: row {} has the id {} on both sides of one",
+        *(slots.row, ids),
     )
     # How far the id rises at each step. A row's rises add up to its last id plus 1.
     rises = tf.where(kept, ids - last, 0)

@@ -10,17 +10,23 @@ from tfops._core import checks, mode
 from tfops._core.indexing import first_rows, on_host
 from tfops._core.packing import Packing, SparePacking, as_rows
 from tfops._core.rows import with_innermost
-from tfops._keras.advice import check_for_on_padded, warn_if_padding_is_read
+from tfops._keras import stored
+from tfops._keras.advice import check_for_on_padded
 from tfops._keras.arguments import Arguments
 from tfops._keras.base import register
-from tfops._keras.padded_arguments import padded_arguments
+from tfops._keras.by_length import obstacle, run_by_length
+from tfops._keras.following import follows_mask, run_with_masks
+from tfops._keras.padded_arguments import must_stay_in_line, padded_arguments
 from tfops._keras.probing import Axis, second_axes
 from tfops._keras.quirks.building import finish_building, fully_built
-from tfops._keras.quirks.masks import masks_of
+from tfops._keras.quirks.copying import is_plain_graph
+from tfops._keras.quirks.logits import with_logits
+from tfops._keras.quirks.masks import comes_later, masks_of
 from tfops._keras.quirks.patches import passing_masks
 from tfops._keras.quirks.signatures import take_signatures
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.shapes import Shape, is_nested, is_ragged, last_open_axis, split_shape
+from tfops._keras.sources import step_arguments
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.wrapper import Proxy, check_layer, unwrapped
 
@@ -29,15 +35,19 @@ from tfops._keras.wrapper import Proxy, check_layer, unwrapped
 class OnPadded(Proxy, StepLayer):
     """Run a layer that wants padded input, such as an LSTM or attention, on ragged rows.
 
-    Call it as you would the layer. The layer gets each ragged or masked argument padded at the end,
-    with a mask that it must respect. The first call warns if the layer holds a Keras layer that is
-    known to ignore masks. `tfops.check_rows` tests a model of your own.
+    Call it as you would the layer. Each row gets what the layer gives for that row alone.
+
+    Keras's recurrent and attention layers, and models of those and of layers that treat each step
+    alone, run once on the padded batch, with their masks. Any other layer runs once for each length
+    in the batch, on rows with no padding. That is right for any layer, but can be slower.
 
     With several tensor arguments, masked steps stay where they are, so that they keep in line with
     an `attention_mask` or a key. A recurrent layer's `initial_state` doesn't count as one.
 
     Args:
         layer: A layer or a model over `[rows, steps, features...]`.
+        follows_mask: True vouches that no masked step changes the layer's results for the real
+            ones, so that it can run on the padded batch. `tfops.check_rows` tests that.
 
     Shapes:
         An output that still has the steps of the first argument comes back in that argument's
@@ -52,7 +62,9 @@ class OnPadded(Proxy, StepLayer):
     [1, 2]
     """
 
-    def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
+    _arguments = ("follows_mask",)
+
+    def __init__(self, layer: keras.Layer, *, follows_mask: bool = False, **kwargs: Any) -> None:
         take_signatures(self, check_layer(layer))
         super().__init__(**{"autocast": False, **kwargs})
         if any(isinstance(x, StepLayer) for x in (layer, getattr(layer, "layer", None))):
@@ -63,7 +75,8 @@ class OnPadded(Proxy, StepLayer):
         check_for_on_padded(layer)
         self.layer = layer
         self._reverses = _reverses(layer)
-        self._looked_for_readers = False
+        self.follows_mask = follows_mask
+        self._by_length = False  # whether a call has run the rows of each length by themselves
         self._probes: dict[str, tuple[Axis, ...]] = {}
         self._has_steps = ()  # for each output of the latest call
 
@@ -83,34 +96,73 @@ class OnPadded(Proxy, StepLayer):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         given = Arguments(self, args, kwargs)
         have_steps = self._probe(given, lambda x: is_ragged(x) or given.mask(x) is not None)
+        known, by_length = self._design(given, self._is_padded(given))
+        in_place = must_stay_in_line(given) and not by_length
         with mode.for_layer(given.training):
             steps = self._steps(given.first, given.mask(given.first))
-            padded = padded_arguments(given, steps)
-        outputs = given.call(lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1])
+            for position, x in enumerate(step_arguments(args, kwargs)):
+                if x is not given.first and x.shape.rank > 2 and not given.named("attention_mask"):
+                    self._check_mask(x, given.mask(x), position)
+            padded = padded_arguments(given, steps, in_place)
+        if by_length:
+            outputs = run_by_length(self, given, padded, have_steps)
+        elif known and (inputs := given.for_graph()):
+            with passing_masks(self.layer):
+                outputs = run_with_masks(
+                    self.layer, [padded[id(x)] for x in inputs], given.training
+                )
+        else:
+            outputs = given.call(
+                lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1]
+            )
         real = padded[id(given.first)][1]
-        if not self._looked_for_readers:
-            self._looked_for_readers = True
-            warn_if_padding_is_read(self.layer)
 
-        def restored(y: tf.Tensor, has_steps: bool) -> Any:
-            if not has_steps:
-                y = tf.identity(y)
-                return y if steps.spare else with_innermost(steps.rows, y, None)
+        def with_steps(y: tf.Tensor) -> tf.Tensor:
             y = checks.same_steps("outputs", y, real, "the first argument, or a known length")
-            places = on_host(tf.reverse)(real, [1]) if self._reverses else real
+            places = on_host(tf.reverse)(real, [1]) if self._reverses and not by_length else real
             values = (SparePacking if steps.spare else Packing)(places).pack(as_rows(y).values)
             if steps.spare:  # drop the step that was added to a batch with none
                 values = first_rows(values, tf.shape(steps.rows.values)[0])
             return steps.restore(values)
 
+        def without_steps(y: tf.Tensor) -> Any:
+            y = tf.identity(y)
+            return y if steps.spare else with_innermost(steps.rows, y, None)
+
         with mode.for_layer(given.training):
-            flat = list(map(restored, keras.tree.flatten(outputs), have_steps))
+            flat = [
+                with_logits(with_steps if has_steps else without_steps, y)
+                for y, has_steps in zip(keras.tree.flatten(outputs), have_steps, strict=True)
+            ]
         return keras.tree.pack_sequence_as(outputs, flat)
+
+    def _design(self, given: Arguments, is_padded: Callable[[Any], bool]) -> tuple[bool, bool]:
+        """Whether the layer is known to follow masks, and whether it must run on each length."""
+        ranks = [
+            len(_padded_shape(x, given.first)) if x is given.first or is_padded(x) else None
+            for x in given.tensors
+        ]
+        usable = given.for_graph() or not is_plain_graph(self.layer)
+        if usable and follows_mask(self.layer, ranks, at_front=not must_stay_in_line(given)):
+            return True, False
+        if self.follows_mask or not any(map(is_padded, given.tensors)):
+            return False, False
+        dense = [x for x, rank in zip(given.tensors, ranks, strict=True) if rank is None]
+        if not comes_later(given.first) and (message := obstacle(self.layer, given, dense)):
+            stored.refuse(self, message)
+            return False, False
+        self._by_length, self.supports_jit = True, False
+        return False, True
+
+    @staticmethod
+    def _is_padded(given: Arguments) -> Callable[[Any], bool]:
+        levels = getattr(given.first, "ragged_rank", 1)
+        return lambda x: getattr(x, "ragged_rank", 0) >= levels or given.mask(x) is not None
 
     def _can_keep_shapes(self) -> bool:
         """False if a sublayer has an activity loss, since Keras would count the extra padding."""
         inside = any(x.activity_regularizer is not None for _, x in walk(self.layer))
-        return not inside and super()._can_keep_shapes()
+        return not (inside or self._by_length) and super()._can_keep_shapes()
 
     def _probe(self, given: Arguments, gets_padding: Callable[[Any], bool]) -> tuple[bool, ...]:
         """For each output, whether it has the steps of the first argument."""
@@ -146,6 +198,7 @@ class OnPadded(Proxy, StepLayer):
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         given = Arguments(self, args, kwargs)
         outputs, outer = self._symbolically(given, None, None), split_shape(given.first.shape)[0]
+        self._design(given, lambda x: x is given.first or len(x.shape) > 2)  # before `compile` asks
 
         def restored(y: keras.KerasTensor, has_steps: bool) -> keras.KerasTensor:
             if has_steps:

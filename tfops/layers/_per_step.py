@@ -7,21 +7,24 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import beside, first_rows, on_host, sizes
+from tfops._core.indexing import beside, first_rows, on_host, pad_to, sizes
 from tfops._core.row_checks import spoiled_if
 from tfops._core.spare_row import real_slots, with_stand_ins
-from tfops._core.warn import warn
+from tfops._keras import stored
 from tfops._keras.advice import check_for_per_step
 from tfops._keras.base import register
-from tfops._keras.lost_masks import makes_mask
+from tfops._keras.bias_sums import call_on_steps
 from tfops._keras.quirks.building import build_by_call
-from tfops._keras.quirks.masks import mask_of, masks_of
+from tfops._keras.quirks.history import attached_mask
+from tfops._keras.quirks.logits import with_logits
+from tfops._keras.quirks.masks import comes_later, masks_of, with_mask
 from tfops._keras.quirks.signatures import takes_training
 from tfops._keras.quirks.sublayers import walk
 from tfops._keras.quirks.substitution import OnlyIf
 from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.sources import makes_mask
 from tfops._keras.step_layer import StepLayer
-from tfops._keras.steps import Steps
+from tfops._keras.steps import Steps, within_steps
 from tfops._keras.stepwise import call_with_step_mask, takes_step_mask, treats_steps_alone
 from tfops._keras.wrapper import Wrapper, check_layer
 
@@ -33,10 +36,6 @@ _NO_STATISTICS = (
     keras.layers.Dropout,
     keras.layers.Multiply,
 )
-_MASK_IS_LOST = (
-    "`layer` must not make a mask of the steps, which would be lost; call it before the PerStep. "
-    "Received: the {} `{}`"
-)
 
 
 @register
@@ -45,7 +44,8 @@ class PerStep(Wrapper, StepLayer):
 
     The layer sees the steps of all rows as one batch, so BatchNormalization takes its statistics
     from the real steps alone. In a padded batch, masked steps get zeros. A batch with no real
-    step leaves its state as it was.
+    step leaves its state as it was. If the layer masks steps, as `Embedding(mask_zero=True)` does,
+    the output has that mask too.
 
     Args:
         layer: A layer with one output, and one input or a list of them: `[steps, features...]`.
@@ -59,16 +59,14 @@ class PerStep(Wrapper, StepLayer):
     TensorShape([2, None, 4])
     """
 
-    _reads_rows = False
+    _reads_rows = _makes_mask = False
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         # The wrapped layer casts its own inputs, under its own policy.
         super().__init__(**{"autocast": False, **kwargs})
         self.layer = check_layer(layer)
         self._takes_training = takes_training(layer)
-        self._looked_for_mask_makers = False
-        if makes_mask(layer) and not hasattr(layer, "_reads_rows"):
-            raise ValueError(_MASK_IS_LOST.format(type(layer).__name__, layer.name))
+        self._needs_mask = not treats_steps_alone(layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1 or ("inputs" not in kwargs and not args):
@@ -77,6 +75,12 @@ class PerStep(Wrapper, StepLayer):
                 f"`{self.name}` must be called on one tensor or one list of them. "
                 f"Received: {len(args)} positional arguments"
             )
+        given = keras.tree.flatten(args[0] if args else kwargs["inputs"])
+        masks = list(map(attached_mask, given))
+        # A symbolic input may get its mask only when it is real.
+        unsure = comes_later(given[0]) and masks[0] is None
+        if len(given) > 1 and (unsure or any(mask is not masks[0] for mask in masks)):
+            self._checks_values, self.supports_jit = True, False  # the masks must be compared
         return super().__call__(*args, **kwargs)
 
     def build(self, input_shape: Any) -> None:
@@ -91,20 +95,29 @@ class PerStep(Wrapper, StepLayer):
             for _, layer in walk(self.layer) if max(ranks) <= 2 else ():
                 check_for_per_step(layer)
             raise
+        self._needs_mask = not treats_steps_alone(self.layer)  # which may have new sublayers
+        self._makes_mask = any(hasattr(x, "output") for x in self._mask_makers())
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
         first, *others = keras.tree.flatten(inputs)
         mask, *other_masks = _masks(inputs, mask) or [None]
         mask, differ = _compared(mask, other_masks)
+        if differ is not None:
+            self._refuse_xla(training, first)
+        mask, inner_mask = (None, mask.flat_values) if within_steps(mask) else (mask, None)
         steps = self._steps(first, mask)
         others = [steps.select(checks.same_steps("inputs", x, first, "the first")) for x in others]
         flat = [x.flat_values for x in (steps.rows, *others)]
         # Keras passes `training` down by itself, but not in version 3.9's `stateless_call`.
         passed = {"training": training} if training is not None and self._takes_training else {}
+        made: list[tf.Tensor] = []
 
         def run(flat: list[tf.Tensor]) -> tf.Tensor:
-            outputs = self._one(self.layer(keras.tree.pack_sequence_as(inputs, flat), **passed))
-            self._report_inner_mask(outputs, steps)
+            if inner_mask is not None:  # `_guarded` may have added a step
+                fitted = pad_to(inner_mask, tf.shape(flat[0])[0], 0, True)
+                flat = [with_mask(tf.identity(x), fitted) for x in flat]
+            outputs = call_on_steps(self.layer, keras.tree.pack_sequence_as(inputs, flat), passed)
+            made.append(attached_mask(self._one(outputs)))
             return outputs
 
         real = real_slots(steps.rows) if steps.spare else None
@@ -117,32 +130,39 @@ class PerStep(Wrapper, StepLayer):
         else:
             values = self._guarded(run, flat, real) if self._may_count_steps(flat) else run(flat)
         if steps.spare and differ is not None:
-            values = spoiled_if(differ, values)
-        return steps.restore(values)
+            values = with_logits(lambda x: spoiled_if(differ, x), values)
+        return self._masked(steps.restore(values), steps, inner_mask is not None, *made)
 
-    def _report_inner_mask(self, outputs: tf.Tensor, steps: Steps) -> None:
-        """Report an inner layer that masks steps, since that mask would be lost.
+    def _masked(self, outputs: Any, steps: Steps, got_inner: bool, made: Any = None) -> Any:
+        """Give `outputs` the mask that the layer has `made`, if it is one of the steps.
 
-        A mask inside a step, such as one over a word's letters, is fine.
+        One inside a step, such as a mask of a word's letters, goes on only if it came in.
         """
-        if self._looked_for_mask_makers:
-            return
-        for maker in filter(makes_mask, (x for _, x in walk(self.layer))):
-            if hasattr(maker, "output"):  # true only inside a Functional or Sequential model
-                over_steps = len(maker.output.shape) == 2 and not hasattr(maker, "_reads_rows")
-            else:
-                over_steps = getattr(mask_of(outputs), "ndim", 0) == 1
-            if over_steps and steps.padded and steps.mask is None:
-                raise ValueError(_MASK_IS_LOST.format(type(maker).__name__, maker.name))
-            if over_steps:
-                warn(
-                    f"`{self.name}` drops the mask that `{maker.name}` makes of the steps. "
-                    "Call that layer before the PerStep."
-                )
-        self._looked_for_mask_makers = True
+        rank = 0 if made is None else made.shape.rank
+        if rank == 1 or (rank == 2 and got_inner):
+            count = tf.shape(steps.rows.flat_values)[0]
+            return with_mask(outputs, steps.restore(on_host(first_rows)(made, count)))
+        if self._makes_mask:
+            stored.refuse(
+                self,
+                "`layer` must pass on the mask that it makes of the steps; or else call the layer "
+                f"that makes it before the PerStep. Received: `{self.layer.name}`, which drops the "
+                f"mask of `{self._mask_makers()[0].name}`",
+            )
+        return outputs
+
+    def _mask_makers(self) -> list[keras.Layer]:
+        """The inner layers that may mask steps. Only in a graph do they have an `output`."""
+        return [
+            x
+            for _, x in walk(self.layer)
+            if makes_mask(x) and not hasattr(x, "_reads_rows")
+            if not hasattr(x, "output") or len(x.output.shape) == 2
+        ]
 
     def _can_keep_shapes(self) -> bool:
-        return takes_step_mask(self.layer) and super()._can_keep_shapes()
+        known = takes_step_mask(self.layer) and not self._makes_mask
+        return known and super()._can_keep_shapes()
 
     def _may_count_steps(self, flat: list[tf.Tensor]) -> bool:
         """Whether the layer may keep statistics. Lookups and some of Keras's own layers don't."""
@@ -169,10 +189,11 @@ class PerStep(Wrapper, StepLayer):
             y = run(list(map(at_least_one, flat)))
         for loss in scope.losses:
             self.add_loss(loss)
-        return first_rows(y, count)
+        return with_logits(lambda x: first_rows(x, count), y)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return next(iter(_masks(inputs, mask)), None)
+        mask = next(iter(_masks(inputs, mask)), None)
+        return None if within_steps(mask) or self._makes_mask else mask  # `call` sets those
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         outers: list[Shape] = []

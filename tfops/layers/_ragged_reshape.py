@@ -9,7 +9,7 @@ from tfops import raw
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape, split_shape
 from tfops._keras.step_layer import StepLayer
-from tfops._keras.steps import Steps
+from tfops._keras.steps import Steps, within_steps
 from tfops._ops.reshape import check_shape, infer_sizes
 
 
@@ -30,17 +30,21 @@ class RaggedReshape(StepLayer):
     """
 
     _arguments = ("target_shape",)
-    _reads_rows = False
+    _reads_rows = _needs_mask = False
 
     def __init__(self, target_shape: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.target_shape = tuple(check_shape("target_shape", target_shape))
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
+        self._check_mask(inputs, mask)
         return Steps(inputs, mask, keep_masked=True), {}
 
     def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
         return rows.with_flat_values(raw.reshape(rows.flat_values, [0, *self.target_shape]))
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return None if within_steps(mask) else mask
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         outer, step = split_shape(input_shape)

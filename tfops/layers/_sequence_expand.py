@@ -6,12 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfops import raw
+from tfops._core import checks
+from tfops._core.rows import outer_rows
 from tfops._keras.base import register
 from tfops._keras.quirks.masks import masks_of
 from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
-from tfops._ops.expand import expand
 
 
 @register
@@ -27,6 +29,8 @@ class SequenceExpand(StepLayer):
     [[[1.0], [1.0]], [], [[3.0]]]
     """
 
+    _steps_position = 1
+
     def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:
         self.compute_output_shape(shapes_of(inputs))
         if getattr(inputs[0], "ragged_rank", 0) >= getattr(inputs[1], "ragged_rank", 1):
@@ -34,11 +38,18 @@ class SequenceExpand(StepLayer):
                 f"`{self.name}` must be called on [per_row, steps], in that order: `per_row` has "
                 f"no steps. Received: shapes {[tuple(x.shape) for x in inputs]}"
             )
-        steps = self._steps(inputs[1], masks_of(inputs, mask)[1])
-        return steps, {"per_row": steps.for_each_row(inputs[0])}
+        steps = self._steps(inputs[1], masks_of(inputs, mask)[1], 1)
+        # The raw op checks this too, but calls the two `x` and `y`.
+        if steps.rows.ragged_rank > 1:
+            like = "the outer rows of `steps`"
+            per_row = checks.same_steps("per_row", inputs[0], outer_rows(steps.rows), like)
+        else:
+            rule = "`per_row` must have one entry for each row of `steps`. Received: {} for {} rows"
+            per_row = checks.same_sizes(inputs[0], tf.shape(inputs[0])[0], steps.row_count, rule)
+        return steps, {"per_row": steps.for_each_row(per_row)}
 
     def _compute(self, rows: tf.RaggedTensor, per_row: Any = None) -> tf.RaggedTensor:
-        return expand(per_row, rows, ("per_row", "steps"))
+        return raw.sequence_expand(per_row, rows)
 
     def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
         return masks_of(inputs, mask)[1]

@@ -1,19 +1,23 @@
 """Grouping the steps of each row into inner rows, as a layer."""
 
+import itertools
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
 from tfops._core.indexing import on_host
+from tfops._keras import stored
 from tfops._keras.base import register
 from tfops._keras.pair_layer import is_pair
 from tfops._keras.quirks.masks import masks_of
 from tfops._keras.shapes import Shape, shapes_of, split_shape
 from tfops._keras.step_layer import RowLayer
 from tfops._keras.steps import Steps
+from tfops._ops.picking import NEST_RULE
 
 
 @register
@@ -22,6 +26,7 @@ class SequenceNest(RowLayer):
 
     With a tokenizer's word ids, `SequencePool` then gives a vector for each word. Ids must not
     decrease within a row. A skipped id makes an empty inner row, and a step with -1 is dropped.
+    An id must not come again after a -1, as it can for a tokenizer's pair of texts.
 
     Shapes:
         `[rows, steps, ...]` and integers `[rows, steps]`, both ragged or both padded, give ragged
@@ -34,6 +39,15 @@ class SequenceNest(RowLayer):
 
     _has_steps = (True,)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
+        arrays = (x.flat for x in given if isinstance(x, np.ndarray) and x.dtype == object)
+        if any(x is None for x in itertools.chain(given, *arrays)):
+            raise TypeError(
+                "`ids` must hold integers; put -1 where a tokenizer gives None. Received: a None"
+            )
+        return super().__call__(*args, **kwargs)
+
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self.compute_output_shape(shapes_of(inputs))
         x, ids = inputs
@@ -44,7 +58,11 @@ class SequenceNest(RowLayer):
         return steps, {"ids": steps.select(ids)}
 
     def _compute(self, rows: tf.RaggedTensor, ids: Any = None) -> tf.RaggedTensor:
-        return raw.sequence_nest(rows, ids)
+        def dropping_first() -> tf.RaggedTensor:
+            kept = Steps(rows, ids.with_flat_values(tf.not_equal(ids.flat_values, -1)))
+            return raw.sequence_nest(kept.rows, kept.select(ids))
+
+        return stored.checked(self, lambda: raw.sequence_nest(rows, ids), dropping_first, NEST_RULE)
 
     def _restore(self, outputs: tf.RaggedTensor, steps: Steps) -> tf.RaggedTensor:
         return on_host(outputs.with_row_splits_dtype)(tf.int64) if steps.padded else outputs

@@ -18,7 +18,7 @@ from tfops._keras.quirks.building import (
     fully_built,
     weights_have_values,
 )
-from tfops._keras.quirks.cells import pass_for_cell, reset_dropout
+from tfops._keras.quirks.cells import CellWrapper, pass_for_cell
 from tfops._keras.quirks.enclosing import Enclosing
 from tfops._keras.quirks.patches import is_rematerialised, without_remat
 from tfops._keras.quirks.signatures import take_signatures, takes_training
@@ -41,21 +41,22 @@ from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, check_tolerance
 # The first gain of a weight of zeros. At 0 it would never learn. At 1, the first update would take
 # the weight's norm from 0 to 1, however small the learning rate.
 _GAIN_OF_ZEROS = 1e-4
+_TOLERANCE = 0.01  # unless the user gives one, or `power_iterations`
 
 
 @register
-class SpectralNorm(Normalising, Enclosing, BaseLayer):
+class SpectralNorm(Normalising, Enclosing, BaseLayer, CellWrapper):
     """Make a layer compute with `W / sigma`, where sigma is the largest singular value of `W`.
 
     This is Miyato et al.'s normalisation (arXiv:1802.05957), in training and in inference. The
-    stored `W` is never overwritten, and the gradient flows through sigma. Each call estimates sigma
-    by power iteration from the weights `u` and `v`, which converge when the layer is built and
-    advance only when it is trainable and called with `training=True`. The result doesn't depend on
-    the scale of `W`.
+    stored `W` is never overwritten, and the gradient flows through sigma. Each call works sigma
+    out to within 1%, starting from the weights `u` and `v`. Those advance only when the layer is
+    trainable and called with `training=True`. The result doesn't depend on the scale of `W`.
 
     Args:
         layer: The layer to wrap, which stays available as `.layer`. Set any `dtype` on it.
-        power_iterations: The iterations in each call.
+        power_iterations: If given, estimate sigma by this many power iterations in each call, as
+            the paper does. That is cheaper, but low, so the true norm can be well above 1.
         weight_names: The weights to normalise, such as `["kernel"]` or `["query/kernel"]`. None
             picks every kernel and embedding table of the layer and its sublayers.
         axis: The output axis or axes of each weight. None picks them by the layer's kind.
@@ -64,10 +65,8 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
             rather than of its kernel as a matrix.
         epsilon: Added to the norms in the iteration, relative to the vectors' scale.
         seed: For the first `u` and `v`. None is the same as 0.
-        tolerance: If given, each call refines sigma until its estimated relative error is below
-            this, in at most 768 steps, in place of `power_iterations`. The norm then stays within
-            about that of 1, however fast the weights move. On a GPU, TensorFloat-32 may limit it
-            to 1e-3.
+        tolerance: The relative error of sigma to allow, in place of 0.01 or of `power_iterations`.
+            A call takes at most 768 steps. On a GPU, TensorFloat-32 may limit it to 1e-3.
         per_group: Whether each group of a grouped or depthwise convolution has its own sigma.
         learn_gain: Whether to compute with `gain * W / sigma`, with a trainable gain for each sigma
             (Zhai et al., arXiv:2303.06296). The gain starts at sigma, so a trained layer keeps its
@@ -94,7 +93,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
     def __init__(
         self,
         layer: keras.Layer,
-        power_iterations: int = 1,
+        power_iterations: int | None = None,
         *,
         weight_names: Sequence[str] | None = None,
         axis: int | Sequence[int] | None = None,
@@ -121,9 +120,11 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
         self._own_supports_jit = not self._over_steps or ignores_zeros(self.activity_regularizer)
         if is_rematerialised(self):  # a second run would advance `u` and `v` again
             self._remat_mode = None
-        self.power_iterations = checks.integer(
-            "power_iterations", power_iterations, 1, MAX_ITERATIONS
-        )
+        if power_iterations is not None:
+            power_iterations = checks.integer(
+                "power_iterations", power_iterations, 1, MAX_ITERATIONS
+            )
+        self.power_iterations = power_iterations
         self.weight_names = _check_names(weight_names)
         self.axis = _check_axis(axis)
         if max_norm is not None:
@@ -255,14 +256,15 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
     def _run(
         self, linear_map: LinearMap, u: tf.Tensor, v: tf.Tensor, training: bool = False
     ) -> Any:
+        tolerance = self.tolerance or (None if self.power_iterations else _TOLERANCE)
         with mode.for_layer(training):
             return linear_map.normalise(
                 *(linear_map.target.value(), u, v),
-                power_iters=self.power_iterations,
+                power_iters=self.power_iterations or 1,
                 eps=self.epsilon,
                 adaptive=True,
                 max_norm=self.max_norm,
-                tolerance=self.tolerance,
+                tolerance=tolerance,
             )
 
     def _normalise(self, training: bool) -> list[tuple[Target, tf.Tensor, tf.Tensor]]:
@@ -313,7 +315,6 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer):
             outputs = self.layer(*args, **self._inner_keywords(kwargs))
         for loss in scope.losses:
             self.add_loss(loss)
-        reset_dropout(self.layer)
         return outputs
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:

@@ -86,11 +86,11 @@ class PaddingMask(RowLayer):
     """The mask of `ToPadded`, as a node of a Functional model. Saved models name this class."""
 
     _arguments = ("length",)
+    _needs_mask = False  # ToPadded checks it
 
     def __init__(self, length: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.length = length
-        self._looked_for_mask = True  # ToPadded gives that warning
 
     def _compute(self, rows: tf.RaggedTensor) -> Any:
         return with_innermost(rows, padding_mask(rows, self.length, least=1), None)

@@ -46,7 +46,7 @@ class ToRagged(StepLayer):
                 inner = on_host(inner.with_row_splits_dtype)(inputs.row_splits.dtype)
                 rows = inputs.with_flat_values(inner)
             else:
-                rows = Steps(inputs, mask).rows
+                rows = self._steps(inputs, mask).rows
         # TensorFlow's own ragged tensors have int64 splits, and don't combine with others.
         return rows if ragged else on_host(rows.with_row_splits_dtype)(tf.int64)
 

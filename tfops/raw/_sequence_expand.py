@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfops._core import checks
+from tfops._core.rows import outer_rows
 from tfops._core.tracing import no_autograph
 from tfops._ops.expand import expand
 
@@ -22,4 +24,10 @@ def sequence_expand(x: Any, y: tf.RaggedTensor) -> tf.RaggedTensor:
     >>> tfops.raw.sequence_expand([1.0, 2.0, 3.0], tf.ragged.constant([[7, 7], [], [7]])).to_list()
     [[1.0, 1.0], [], [3.0]]
     """
-    return expand(x, y, ("x", "y"))
+    if checks.ragged("y", y).ragged_rank > 1:
+        outer = outer_rows(y)
+        return expand(checks.same_steps("x", x, outer, "the outer rows of `y`").flat_values, y)
+    x = checks.dense("x", x)
+    if not x.shape.rank:
+        raise ValueError(f"`x` must have shape [rows, features...]. Received: shape {x.shape}")
+    return expand(x, y)

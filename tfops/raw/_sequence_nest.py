@@ -16,7 +16,7 @@ def sequence_nest(x: tf.RaggedTensor, ids: tf.RaggedTensor) -> tf.RaggedTensor:
     Args:
         x: `[rows, (steps), ...]`, or nested rows, of any dtype.
         ids: An integer for each step. Ids must not decrease within a row. A skipped id makes an
-            empty inner row, and a step with -1 is dropped.
+            empty inner row, and a step with -1 is dropped. An id must not come again after a -1.
 
     Returns:
         `[rows, (last id + 1), (steps), ...]`.

@@ -8,6 +8,8 @@ import keras
 from tfops._keras.quirks.sublayers import own_weights
 
 Convert = Callable[[keras.Layer], keras.Layer]
+_LIBRARIES = ("builtins", "keras", "tensorflow")
+_HARMLESS = {"__init__", "__dir__", "__setattr__", "get_config", "from_config"}
 
 
 def is_graph(layer: Any) -> bool:
@@ -17,11 +19,17 @@ def is_graph(layer: Any) -> bool:
     return isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
 
 
-def first_call(operation: keras.Operation) -> tuple[list[Any], list[Any]]:
-    """Its symbolic inputs and outputs. A model's own `input` and `output` are those inside it."""
-    ends = (keras.Operation.input, keras.Operation.output)
-    inputs, outputs = (keras.tree.flatten(end.fget(operation)) for end in ends)
-    return inputs, outputs
+def own_methods(model: keras.Model) -> list[str]:
+    """Those of Keras's methods that a subclass, or the model itself, has replaced."""
+    classes = [x for x in type(model).__mro__ if x.__module__.split(".")[0] not in _LIBRARIES]
+    names = {name for x in classes for name, value in vars(x).items() if callable(value)}
+    names |= {name for name in ("call", "train_step", "test_step") if name in vars(model)}
+    return sorted(name for name in names - _HARMLESS if hasattr(keras.Model, name))
+
+
+def is_plain_graph(layer: Any) -> bool:
+    """Whether `layer` is a Sequential or Functional model that does nothing but run its graph."""
+    return is_graph(layer) and not own_methods(layer)
 
 
 def rebuild(model: keras.Model, convert: Convert, done: dict[int, Any]) -> keras.Model:
@@ -31,7 +39,8 @@ def rebuild(model: keras.Model, convert: Convert, done: dict[int, Any]) -> keras
         if not isinstance(layer, keras.Layer):  # an op such as `x + y`
             return type(layer).from_config(layer.get_config())
         if id(layer) not in done:
-            done[id(layer)] = rebuild(layer, convert, done) if is_graph(layer) else convert(layer)
+            plain = is_plain_graph(layer)
+            done[id(layer)] = rebuild(layer, convert, done) if plain else convert(layer)
         return done[id(layer)]
 
     def new_input(x: keras.KerasTensor) -> keras.KerasTensor:  # `clone_model` forgets `ragged`
@@ -53,11 +62,14 @@ def in_place_of(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return {**new, **place, "config": {**new["config"], "name": old["config"]["name"]}}
 
 
+def paired_weights(layer: keras.Layer, copy: keras.Layer) -> list[tuple[Any, Any]]:
+    """By name, since freezing a weight, as LoRA does, can change the order."""
+    return list(zip(*(sorted(own_weights(x), key=_stem) for x in (layer, copy)), strict=True))
+
+
 def copy_state(layer: keras.Layer, copy: keras.Layer, replaced: dict[int, Any]) -> None:
     """Copy what `layer` itself holds. `replaced` has other values for some weights, by their id."""
-    # By name, since freezing a weight, as LoRA does, can change the order.
-    old, new = (sorted(own_weights(x), key=_stem) for x in (layer, copy))
-    for weight, copied in zip(old, new, strict=True):
+    for weight, copied in paired_weights(layer, copy):
         copied.assign(replaced.get(id(weight), weight))
         copied.trainable = weight.trainable
     if isinstance(copy, keras.layers.Normalization):

@@ -8,8 +8,8 @@ import keras
 import tensorflow as tf
 
 
-def is_factor(weight: keras.Variable) -> bool:
-    return "lora_" in weight.name
+def is_factor(layer: keras.Layer, weight: keras.Variable) -> bool:
+    return any(weight is x for other in layer.weights for x in factors(layer, other))
 
 
 def factors(layer: keras.Layer, weight: keras.Variable) -> list[keras.Variable]:

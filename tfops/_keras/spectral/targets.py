@@ -83,7 +83,7 @@ def find_targets(layer: keras.Layer, names: Sequence[str] | None) -> list[Target
         id(weight): Target(owner, weight, (*path, weight.name))
         for path, owner in layers
         for weight in own_weights(owner)
-        if id(weight) not in taken and len(weight.shape) >= 2 and not lora.is_factor(weight)
+        if id(weight) not in taken and len(weight.shape) >= 2 and not lora.is_factor(owner, weight)
     }.values()
     if names is None:
         return [k for k in found if k.variable.name.endswith(("kernel", "embeddings"))]

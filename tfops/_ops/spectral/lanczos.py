@@ -32,7 +32,7 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
     def extend(i: tf.Tensor, q: tf.Tensor, basis: tf.Tensor, images: tf.Tensor) -> Any:
         image = linear.apply(linear.adjoint(q) / scale) / scale
         here = tf.cast(tf.equal(tf.range(STEPS)[:, None], i), q.dtype)
-        basis, images = basis + here * q[..., None, :], images + here * image[..., None, :]
+        basis, images = basis + here * _as_row(q), images + here * _as_row(image)
         rest = image
         for _ in range(2):  # orthogonalise twice, since once leaves too much rounding error
             rest -= tf.linalg.matvec(basis, tf.linalg.matvec(basis, rest), transpose_a=True)
@@ -44,7 +44,7 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
     def restart(
         u: tf.Tensor, last: tf.Tensor, owed: tf.Tensor, _: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
-        empty = tf.zeros_like(u)[..., None, :] + tf.zeros([STEPS, 1], u.dtype)
+        empty = _as_row(tf.zeros_like(u)) + tf.zeros([STEPS, 1], u.dtype)
         *_, basis, images = loop(lambda *_: True, extend, (tf.constant(0), u, empty, empty), STEPS)
         within = tf.matmul(basis, images, transpose_b=True)
         best = squaring.leading(squaring.sharpened(within, squaring.rounds_for(tolerance / 10)))
@@ -63,3 +63,7 @@ def leading(linear: Linear, u: tf.Tensor, tolerance: float) -> tf.Tensor:
     least = LEAST_ROUNDS + tf.cast(tf.shape(u)[-1] > LONG, tf.int32)
     start = (u, tf.ones_like(u[..., :1]), least, tf.constant(True))
     return loop(lambda *state: state[-1], restart, start, MOST_ROUNDS)[0]
+
+
+def _as_row(x: tf.Tensor) -> tf.Tensor:
+    return tf.expand_dims(x, -2)  # not `x[..., None, :]`, which tf2onnx gets wrong in a loop

@@ -8,10 +8,12 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import first_of, on_host
 from tfops._core.packing import as_rows
+from tfops._core.row_checks import require_none
 from tfops._core.rows import checked_splits, slots_of, splits_of, spread
 from tfops._ops.tree.forest import Faults, Forest
 
 Given = Callable[[tf.Tensor], tf.Tensor]  # the link in a slot, as the caller wrote it
+PADDING_RULE = "`parents` must be padded with -1, so that padding can be told from a masked node"
 
 
 def report_parents(forest: Forest, faults: Faults, given: Given) -> Forest:
@@ -86,6 +88,21 @@ def keep_numbering(parents: Any, mask: Any) -> Any:
         spread(slots.step, first),
     )
     return parents.with_values(values) if isinstance(parents, tf.RaggedTensor) else values
+
+
+@on_host
+def only_padding(parents: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Return padded `parents` once no masked node has a parent, as a real one with id 0 would."""
+    flat, width = tf.reshape(checks.ids("parents", parents), [-1]), tf.shape(parents)[1]
+    slots, masked = tf.range(tf.size(flat)), ~tf.cast(tf.reshape(mask, [-1]), tf.bool)
+    return require_none(
+        parents,
+        masked & (flat >= 0) & (flat < tf.cast(width, flat.dtype)),
+        PADDING_RULE + ". With `Embedding(mask_zero=True)`, give no node the id 0, which "
+        "`StringLookup` uses for unknown labels unless it has a `mask_token`. "
+        "Received: tree {} has its node {} masked, with the parent {}",
+        *(slots // width, slots % width, flat),
+    )
 
 
 def same_rows(result: tf.Tensor, name: str, rows: tf.Tensor, trees: tf.Tensor) -> tf.Tensor:

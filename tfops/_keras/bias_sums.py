@@ -1,0 +1,54 @@
+"""Keeping the gradient of a Dense layer's bias right in bfloat16.
+
+Keras adds a bias with an op whose gradient, on a CPU, sums in bfloat16. Over the many steps of a
+batch that sum stalls, at 256 times one term. So there the layer's arithmetic is done here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfops._core import mode
+from tfops._core.indexing import with_shape
+from tfops._keras.quirks.copying import is_plain_graph
+from tfops._keras.quirks.history import Call, attached_mask, in_order, replay
+from tfops._keras.quirks.masks import with_mask
+from tfops._keras.quirks.sublayers import walk
+from tfops._ops.bias import add_bias
+
+
+def call_on_steps(layer: keras.Layer, inputs: Any, passed: dict[str, Any]) -> Any:
+    """`layer(inputs, **passed)`."""
+    now = mode.current()
+    if now.gpu or now.inside_xla or not any(_at_risk(x) for _, x in walk(layer)):
+        return layer(inputs, **passed)
+    if _at_risk(layer):
+        return _dense(layer, inputs)
+    bare = is_plain_graph(layer) and layer.activity_regularizer is None
+    if not (bare and in_order(layer, [inputs]) and len(layer.outputs) == 1):
+        return layer(inputs, **passed)
+
+    def step(call: Call, value_of: Callable[[Any], Any]) -> list[Any]:
+        if _at_risk(call.operation):
+            return [_dense(call.operation, value_of(call.inputs[0]))]
+        args, kwargs = call.filled(value_of)
+        return keras.tree.flatten(call.operation(*args, **kwargs))
+
+    return replay(layer, keras.tree.flatten(inputs), step, lambda x, y: tf.cast(x, y.dtype))[0]
+
+
+def _at_risk(layer: Any) -> bool:
+    if type(layer) is not keras.layers.Dense or layer.compute_dtype != "bfloat16":
+        return False
+    return layer.use_bias and not (layer.quantization_mode or layer.activity_regularizer)
+
+
+def _dense(layer: keras.layers.Dense, x: tf.Tensor) -> tf.Tensor:
+    given = (x, layer.kernel, layer.bias)
+    values, kernel, bias = (tf.cast(tf.convert_to_tensor(y), tf.bfloat16) for y in given)
+    product = tf.matmul(values, kernel)
+    y = tf.reshape(add_bias(tf.reshape(product, [-1, layer.units]), bias), tf.shape(product))
+    y = layer.activation(with_shape(y, product.shape))
+    return y if attached_mask(x) is None else with_mask(y, attached_mask(x))
