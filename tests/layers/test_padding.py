@@ -275,7 +275,7 @@ def test_per_step_names_what_a_layer_over_rows_needs(make, advice):
 
 def test_padded_nested_rows_are_refused_with_the_way_back():
     padded = ToPadded()(NESTED)
-    with pytest.raises(ValueError, match="After `ToPadded`.*put `ToRagged`"):
+    with pytest.raises(ValueError, match=r"After `ToPadded`.*put `ToRagged`"):
         SequencePool()(padded)
     assert_close(SequencePool()(ToRagged()(padded)), SequencePool()(NESTED))
 
