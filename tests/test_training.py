@@ -101,6 +101,17 @@ def test_the_reported_loss_is_the_mean_over_steps(batch_size):
 
 
 @pytest.mark.slow
+def test_a_subclass_that_gives_another_number_is_left_to_keras():
+    class Scaled(PerStepLoss):
+        def __call__(self, *args):
+            return 0.1 * super().__call__(*args)
+
+    model = tagger(PerStep(L.Dense(1, kernel_initializer="ones")))
+    model.compile("sgd", Scaled("mse"))
+    assert_close(model.evaluate(STEPS, 0 * STEPS, batch_size=1, verbose=0), 0.5)
+
+
+@pytest.mark.slow
 def test_also_beside_other_outputs_and_losses():
     x = keras.Input((None, 1), ragged=True)
     y = PerStep(L.Dense(1, kernel_initializer="ones", kernel_regularizer="l2"), name="steps")(x)

@@ -231,3 +231,9 @@ class TestFaithfulCopies:
         layer.apply = lambda x: -layer.dense(x)
         with pytest.raises(ValueError, match=r"`own`, whose copy has other values of \['apply'\]"):
             copy(model)
+
+    def test_a_lambda_that_reads_another_layers_weights_is_refused(self, copy):
+        dense = L.Dense(2)
+        tied = L.Lambda(lambda x: x @ dense.kernel, name="tied")
+        with pytest.raises(ValueError, match="`tied`, whose copy has the original's weights"):
+            copy(keras.Sequential([keras.Input((2,)), dense, tied]))

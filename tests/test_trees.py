@@ -102,6 +102,7 @@ def test_a_syntax_error_is_refused_unless_allowed(source, fault):
 
 
 PROGRAMS = [
+    *("match a:\n case b(c, d=e): f", "match a:\n case b(c, e): f"),
     *("if a:\n b\n c", "if a:\n b\nelse:\n c", "while a:\n b\n c", "while a:\n b\nelse:\n c"),
     *("for a in b:\n c\n d", "for a in b:\n c\nelse:\n d", "try:\n a\n b\nfinally:\n c"),
     *("try:\n a\nfinally:\n b\n c", "try:\n a\nexcept E:\n b\nelse:\n c"),

@@ -13,7 +13,7 @@ from tfops._core.rows import row_of, spread
 from tfops._core.spare_row import cut_to_real, real_slots, where_real, with_stand_ins
 from tfops._keras import stored
 from tfops._keras.base import check_backend, register
-from tfops._keras.lost_masks import check_mask
+from tfops._keras.lost_masks import check_predictions
 from tfops._keras.quirks.callers import fit_has_class_weight
 from tfops._keras.quirks.direction import pass_direction
 from tfops._keras.quirks.logits import with_logits
@@ -61,7 +61,9 @@ class PerStepLoss(stored.Stored, keras.Loss):
             super().__init__(name or _name_of(self.loss))
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        means = means_in_model(_refuse_class_weight)
+        means = None
+        if type(self).__call__ is PerStepLoss.__call__:  # a subclass may give another number
+            means = means_in_model(self, _refuse_class_weight)
         reduces = self.reduction not in (None, "none")
         alone = reduces and scores_steps_alone(self.loss)
         ignored, given = _ignored_class(self.loss), y_pred
@@ -216,7 +218,7 @@ def _refuse_class_weight() -> None:
 def _check_mask(owner: Any, y_pred: Any, weights: Any, ignored: int | None) -> None:
     """Refuse predictions that have lost their mask, unless labels or weights mark the padding."""
     if ignored is None and len(getattr(weights, "shape", ())) < 2 and isinstance(y_pred, tf.Tensor):
-        check_mask(owner, 0, y_pred, mask_of(y_pred))
+        check_predictions(owner, y_pred)
 
 
 def _check_class_weight(given: Any) -> dict[int, float]:

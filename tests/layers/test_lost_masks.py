@@ -80,6 +80,9 @@ LOSSES = {
         keras.Sequential([SequenceConv(1, 2)]),
     ),
     "normalised": lambda: (lambda x, _, conv: conv(2 * x), SpectralNorm(SequenceConv(1, 2))),
+    "dense": lambda: (lambda x, _, dense: dense(2 * x), L.Dense(2)),
+    "scores": lambda: (lambda x, _: keras.ops.sum(x, -1)[..., None],),
+    "features": lambda: (lambda x, _: keras.ops.take(x, [0, 0], axis=2),),
     "top_k": lambda: (lambda _, bare, top: top(bare) + 0, SequenceTopK(6)),
 }
 
@@ -115,6 +118,15 @@ HARMLESS = {
     "gathered": lambda: (
         lambda x, bare, gather: gather([x, keras.ops.zeros_like(bare[..., 0], "int32")]),
         SequenceGather(),
+    ),
+    "additive": lambda: (lambda x, bare, attend: attend([bare, x]), L.AdditiveAttention()),
+    "attention_pooling": lambda: (
+        lambda x, _, heads: keras.ops.einsum("btk,btd->bkd", heads(x), x),
+        L.Dense(3),
+    ),
+    "decoder": lambda: (
+        lambda x, _, top, *rest: rest[2](rest[1](rest[0](top(x)))),
+        *(SequenceTopK(2), L.Flatten(), L.Dense(6), L.Reshape((3, 2))),
     ),
     "joined_in_time": lambda: (lambda x, bare, join: join([bare, x]), L.Concatenate(1)),
     "filler_as_steps": lambda: (lambda x, _, top: top(x) + 0, SequenceTopK(2, mask_filler=False)),
@@ -193,6 +205,15 @@ def test_a_loss_refuses_predictions_that_have_lost_their_mask():
         fit(kind(from_logits=True), IDS)
     assert fit(kind(from_logits=True, ignore_class=0), IDS) > 0
     assert fit(kind(from_logits=True), IDS, sample_weight=IDS > 0) > 0
+
+
+@pytest.mark.parametrize("head", [lambda: L.Dense(4), lambda: L.TimeDistributed(L.Dense(4))])
+def test_also_in_a_tagger_of_keras_layers(head):
+    layers = [embedding(), L.Conv1D(2, 1), head()]
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), *layers])
+    model.compile("sgd", tfops.PerStepLoss("sparse_categorical_crossentropy"))
+    with pytest.raises(ValueError, match="must keep the mask of `words`"):
+        model.test_on_batch(IDS, IDS)
 
 
 class Own(keras.Layer):

@@ -54,6 +54,12 @@ def from_state(x):
     return L.GRU(4, return_sequences=True)(L.Dense(4)(x) + x, initial_state=state)
 
 
+def within_a_step(x):
+    x = L.EinsumDense("abc,cde->abde", (None, 2, 2))(x)
+    x = L.MultiHeadAttention(1, 2, attention_axes=(2,))(x, x)
+    return L.EinsumDense("abde,dec->abc", (None, 4))(x)
+
+
 KNOWN = {
     "two_blocks": lambda: graph(lambda x: block(block(x))),
     "nested_blocks": lambda: keras.Sequential([graph(block), graph(block)]),
@@ -68,6 +74,7 @@ UNKNOWN = {
     "softmax_over_steps": lambda: graph(lambda x: keras.ops.softmax(x, 1)),
     "norm_over_steps": lambda: graph(lambda x: L.UnitNormalization(1)(L.Dense(4)(x) + 1)),
     "same_convolution": lambda: graph(lambda x: L.Conv1D(4, 3, padding="same")(x + 1)),
+    "within_a_step": lambda: graph(within_a_step),
     "ours_inside_too": lambda: graph(lambda x: SequenceConv(4, 3)(x[:, ::-1])),
 }
 
@@ -172,3 +179,9 @@ def test_what_cannot_run_in_parts_is_refused():
 def test_a_pool_after_a_lost_mask_inside_a_known_model():
     layer = OnPadded(graph(lambda x: SequencePool("mean")(x + 1)))
     assert_close(layer(X), SequencePool("mean")(X + 1))
+
+
+def test_an_einsum_over_the_steps():
+    inner = graph(lambda x: L.EinsumDense("abc,cd->ad", (2,))(x + 1))
+    x = rows([3, 6, 1], 4)
+    assert_close(OnPadded(inner)(x), [inner(row[None])[0] for row in as_list(x)])

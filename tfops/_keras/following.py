@@ -1,6 +1,7 @@
 """Which layers are known to ignore masked steps, and running a model of them with no mask lost."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -92,13 +93,20 @@ def _knows(operation: Any, rank: int, at_front: bool) -> bool:
     if getattr(operation, "data_format", None) == "channels_first":
         return False
     if isinstance(operation, _TAKE_MASK):
-        return True
+        return rank == 3 or not isinstance(operation, ATTENTION)
+    if isinstance(operation, layers.EinsumDense) and not _keeps_two_axes(operation.equation):
+        return False
     if isinstance(operation, _CONVOLUTIONS):
         looks_back = at_front and operation.padding == "causal"
         known = operation.strides == (1,) and (looks_back or operation.kernel_size == (1,))
     else:
         known = type(operation).__name__ in _PER_STEP
     return known and activates_steps_alone(activation)
+
+
+def _keeps_two_axes(equation: str) -> bool:
+    inputs, kernel, outputs = re.split(",|->", equation)
+    return inputs[:2] == outputs[:2] and not set(inputs[:2]) & set(kernel)
 
 
 def _output_masks(call: Call, mask_of: Callable[[Any], Any]) -> list[Any]:

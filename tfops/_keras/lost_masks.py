@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfops._keras.quirks.callers import arguments_of
 from tfops._keras.quirks.copying import is_plain_graph
 from tfops._keras.quirks.history import attached_mask, only_finds_shapes, outermost
 from tfops._keras.quirks.sublayers import sublayers
@@ -46,11 +47,25 @@ def in_its_model(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     model = outermost(layer)
     if model is layer:
         return _using({})
+    if not only_finds_shapes():
+        _known_of(model).update(_FROM_BUILDING.pop(layer, {}))
+    return _using(_known_of(model))
+
+
+def check_predictions(scorer: Any, y_pred: tf.Tensor) -> None:
+    """`check_mask` for a loss or a metric, which may be scoring an output of a model."""
+    given, source = arguments_of("compute_loss", "compute_metrics"), None
+    for position, y in enumerate(keras.tree.flatten(given.get("y_pred"))):
+        if y is y_pred:
+            source = _known_of(given["self"]).get((id(given["self"]), position))
+    with _using({(id(scorer), 0): source}):
+        check_mask(scorer, 0, y_pred, attached_mask(y_pred))
+
+
+def _known_of(model: keras.Layer) -> Sources:
     if model not in _IN_MODELS:
         _IN_MODELS[model] = _read(model)
-    if not only_finds_shapes():
-        _IN_MODELS[model].update(_FROM_BUILDING.pop(layer, {}))
-    return _using(_IN_MODELS[model])
+    return _IN_MODELS[model]
 
 
 def _read(layer: keras.Layer) -> Sources:
@@ -98,6 +113,6 @@ def _message(name: str, source: Source, x: tf.Tensor, mask: Any) -> str:
     return (
         f"The input of `{name}` must keep the mask of {source.name}; otherwise padding counts as "
         "steps. Operators such as `x + y`, and many of Keras's layers, lose a mask. Put "
-        "`tfops.layers.ToRagged()` straight after the layer that makes it, or pass `mask=`. "
-        f"Received: shape {x.shape} {fault}"
+        "`tfops.layers.ToRagged()` straight after the layer that makes it, or pass `mask=`, "
+        f"which is all True if no step is padding. Received: shape {x.shape} {fault}"
     )

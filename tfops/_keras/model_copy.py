@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from tfops._keras.quirks.attributes import copy_attributes
+from tfops._keras.quirks.attributes import copy_attributes, reads_weights
 from tfops._keras.quirks.copying import (
     copy_state,
     in_place_of,
@@ -34,6 +34,8 @@ def copy_model(model: keras.Model, fold: bool) -> keras.Model:
 
     def clone(layer: keras.Layer) -> keras.Layer:
         if not layer.variables:  # lookup tables and Lambdas don't survive their configs
+            if any(reads_weights(x) for _, x in walk(layer)):
+                raise _unfaithful(layer, "the original's weights, which it reads from elsewhere")
             return layer
         if not seen.isdisjoint(map(id, layer.weights)):
             raise ValueError(

@@ -24,12 +24,14 @@ ATTENTION = (
 _PRODUCTS = {"Dot", "Matmul", "Einsum", "Tensordot"}
 _TRACED_PRODUCTS = ("BatchMatMul", "Einsum", "PartitionedCall", "StatefulPartitionedCall")
 _TRACED_POOLS = {"Max", "Mean", "Min", "Sum", "StridedSlice"}
+_BROADCASTING = {"AddV2", "Mul", "RealDiv", "Sub"}
 
 
 class Source(NamedTuple):
     name: str  # as in "`embedding`"
     ragged: bool = False  # whether it gave ragged rows, and not a mask
     spoilt: bool = False  # whether a Concatenate has since marked every step as real
+    steps: int | None = None  # in a trace, the number of steps if it is fixed
 
 
 def makes_mask(layer: Any) -> bool:
@@ -45,7 +47,10 @@ def step_arguments(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def sources_in_model(model: keras.Model) -> dict[tuple[int, int], Source | None]:
-    """For the id of each tfops layer and each position: a source that all its calls have."""
+    """For the id of each tfops layer and each position: a source that all its calls have.
+
+    Under the id of `model` are those of its outputs.
+    """
     found: dict[tuple[int, int], Source | None] = {}
 
     def step(call: Call, source_of: Callable[[Any], Source | None]) -> list[Source | None]:
@@ -62,8 +67,8 @@ def sources_in_model(model: keras.Model) -> dict[tuple[int, int], Source | None]
         return [_through_ours(layer, given, list(map(source_of, given)), y) for y in call.outputs]
 
     ragged = [Source(f"the input `{x.name}`", True) if x.ragged else None for x in model.inputs]
-    replay(model, ragged, step)
-    return found
+    outputs = replay(model, ragged, step)
+    return found | {(id(model), position): source for position, source in enumerate(outputs)}
 
 
 def unwrapped_to_ours(layer: Any) -> Any:
@@ -100,7 +105,8 @@ def _through_operation(call: Call, y: Any, source_of: Callable[[Any], Any]) -> S
     sources = [source_of(x) for x in inputs]
     unknown = not from_keras or isinstance(operation, keras.layers.Lambda | keras.Model)
     factors = [source_of(x) for x in inputs if len(x.shape) > 2]
-    if (unknown or type(operation).__name__ in _PRODUCTS) and not all(factors):
+    unknown |= type(operation).__name__ in _PRODUCTS
+    if unknown and not all(factors):
         return None
     reshapes = isinstance(operation, keras.layers.Reshape) and len(y.shape) > 2
     kept = [
@@ -146,8 +152,12 @@ def source_in_trace(x: tf.Tensor) -> Source | None:
             pending += missing
             continue
         sources = [known[z.ref()] for z in inputs]
-        if not y.op.type.startswith(_TRACED_PRODUCTS) or all(sources):
-            source = next(filter(None, sources), source)
+        if y.op.type.startswith(_TRACED_PRODUCTS):
+            # The steps are gone unless they lie between the rows and the features.
+            middle = y.shape[1:-1].as_list() if y.shape.rank else None
+            kept = all(x and (middle is None or x.steps in middle) for x in sources)
+            sources = sources if kept else []
+        source = next(filter(None, sources), source)
         known[pending.pop().ref()] = source
     return known[x.ref()]
 
@@ -159,22 +169,33 @@ def _traced_step(y: tf.Tensor) -> tuple[Source | None, list[tf.Tensor]]:
         return Source(name, ragged=True), []
     if op.type == "Reshape" and (source := getattr(op.inputs[0], "_tfops_source", None)):
         return source, []
-    if getattr(attached_mask(y), "shape", tf.TensorShape(None)).rank == 2:
-        return Source(name), []
+    if (mask := attached_mask(y)) is not None and mask.shape.rank == 2:
+        return Source(name, steps=mask.shape[1]), []
     if hasattr(y, "_tfops_source"):
-        source = y._tfops_source
-        return (source if y.shape.rank != 2 else None), []
-    pooled = op.type in _TRACED_POOLS and y.shape.rank == 3 and y.shape[1] == 1
-    if pooled or op.type.startswith("Gather"):
-        return None, []
-    inputs = [
-        x
-        for x in op.inputs
-        if x.dtype == tf.variant or (x.dtype.is_floating and x.shape.rank not in (0, 1, 2))
-    ]
-    if op.type.startswith(_TRACED_PRODUCTS):  # leave out the weights
-        inputs = [x for x in inputs if x.shape.rank and y.shape.rank and x.shape[0] == y.shape[0]]
-    return None, inputs
+        return (y._tfops_source if y.shape.rank != 2 else None), []
+    return None, [x for x in op.inputs if _may_give_steps(x, y)]
+
+
+def _may_give_steps(x: tf.Tensor, y: tf.Tensor) -> bool:
+    """Whether `y` may have the steps of `x`, which is an input of its op."""
+    kind, ranks = y.op.type, (x.shape.rank, y.shape.rank)
+    if x.dtype == tf.variant or (x.dtype.is_floating and None in ranks):
+        return y.shape.rank != 2  # a loop's list of steps, which its final state doesn't have
+    if not x.dtype.is_floating or min(ranks) < 2:
+        return x.dtype.is_floating and ranks[0] > 2 and y.dtype == tf.variant
+    if kind.startswith("Gather"):  # only a gather of features keeps the steps
+        axis = tf.get_static_value(y.op.inputs[-1]) if kind == "GatherV2" else None
+        return axis is not None and axis % ranks[0] > 1
+    if kind.startswith(_TRACED_PRODUCTS):
+        return min(ranks) > 2 and x.shape[0] == y.shape[0]  # which leaves out the weights
+    if ranks[0] > 2 and ranks[1] == 2:
+        # All steps as one batch, as in Dense, or one number for each step. Otherwise it is a pool.
+        if kind == "Reshape":
+            return x.shape[-1] == y.shape[-1]
+        return x.shape[:2].as_list() == y.shape.as_list() and x.shape[1] != x.shape[2]
+    pooled = kind in _TRACED_POOLS and y.shape[1] == 1
+    repeated = ranks[0] == ranks[1] and x.shape[1] == 1 and kind in _BROADCASTING
+    return x.shape[1] == y.shape[1] or not (pooled or repeated)
 
 
 def spoilt_in_trace(mask: Any) -> Source | None:

@@ -12,7 +12,7 @@ from typing import Any
 # Fields whose nodes could pass for those of a field beside them. They go under a mark.
 _GROUPS = {
     *("orelse", "finalbody", "upper", "step", "returns", "default_value"),
-    *("posonlyargs", "vararg", "kwonlyargs", "kw_defaults", "kwarg"),
+    *("posonlyargs", "vararg", "kwonlyargs", "kw_defaults", "kwarg", "kwd_patterns"),
 }
 # Fields that hold no node, but stand for a keyword or an operator. They give a mark if set.
 _FLAGS = {

@@ -58,6 +58,16 @@ def copy_attributes(layer: keras.Layer, copy: keras.Layer, twins: dict[int, Any]
     return unlike
 
 
+def reads_weights(layer: keras.Layer) -> bool:
+    """Whether a layer with no weights reaches some, as a Lambda may through its closure."""
+    skipped = _bookkeeping(isinstance(layer, keras.Model))
+    values = [x for name, x in vars(layer).items() if name not in skipped and name[:6] != "_self_"]
+    return any(
+        isinstance(x, keras.Variable) or (isinstance(x, keras.Layer) and x.weights)
+        for x in _reached(values)
+    )
+
+
 def _reached(value: Any) -> Iterator[Any]:
     """`value`, and what it holds or closes over."""
     found, seen = [value], {id(value)}
@@ -75,7 +85,9 @@ def _parts(x: Any) -> list[Any]:
         return list(x)
     if isinstance(x, types.FunctionType):
         cells = [cell for cell in x.__closure__ or () if cell != types.CellType()]
-        return [x.__defaults__, x.__kwdefaults__, *(cell.cell_contents for cell in cells)]
+        named = (x.__globals__.get(name) for name in x.__code__.co_names)
+        state = [value for value in named if isinstance(value, keras.Layer | keras.Variable)]
+        return [x.__defaults__, x.__kwdefaults__, *(cell.cell_contents for cell in cells), *state]
     if isinstance(x, types.MethodType):
         return [x.__self__]
     if isinstance(x, functools.partial):

@@ -19,15 +19,15 @@ Means = tuple[keras.metrics.Mean, keras.metrics.Mean]  # of one output's loss: b
 _MEANS: weakref.WeakKeyDictionary[keras.Metric, dict[Any, Means]] = weakref.WeakKeyDictionary()
 
 
-def means_in_model(at_start: Callable[[], None]) -> Means | None:
-    """The means of the loss that a model's step is computing, or None if there is no such step.
+def means_in_model(loss: keras.Loss, at_start: Callable[[], None]) -> Means | None:
+    """The means of `loss`, if a model's step is calling it as the loss of an output.
 
     From now on `at_start` is called whenever the model resets its metrics, as before each epoch.
     """
     model, given = arguments_of("compute_loss").get("self"), arguments_of("call")
-    if model is None or given.get("self") is not getattr(model, "_compile_loss", ...):
+    if model is None or given.get("loss_fn") is not loss:
         return None
-    tracker, key = model._loss_tracker, (given["path"], id(given["loss_fn"]))
+    tracker, key = model._loss_tracker, (given["path"], id(loss))
     if key not in _MEANS.get(tracker, {}):
         with tf.init_scope(), tf.variable_creator_scope(_unlifted):
             means = (keras.metrics.Mean(name="by_steps"), keras.metrics.Mean(name="by_rows"))
