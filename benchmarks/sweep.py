@@ -22,6 +22,7 @@ import numpy as np
 import shapes
 import tensorflow as tf
 import whole
+from keras.layers import LayerNormalization
 from racing import Stream, peak_megabytes, race, stream_of
 from timing import ON_GPU, header, row
 from with_tensorflow import flat_links
@@ -62,6 +63,18 @@ SPEECH = {
     "upsampling": lambda _: (layers.SequenceUpSampling(), keras.layers.UpSampling1D()),
     "group norm": lambda _: (layers.SequenceGroupNorm(4), keras.layers.GroupNormalization(4)),
 }
+CHOICES = {
+    "SequenceConvPool": lambda _: (layers.SequenceConvPool(128, 5, activation="relu"), conv_max()),
+    "SequenceConv, SequencePool": lambda _: (
+        keras.Sequential([layers.SequenceConv(128, 5, activation="relu"), layers.SequencePool()]),
+        conv_max(),
+    ),
+    "Bare LayerNormalization": lambda _: (LayerNormalization(), LayerNormalization()),
+    "PerStep(LayerNormalization)": lambda _: (
+        layers.PerStep(LayerNormalization()),
+        LayerNormalization(),
+    ),
+}
 TREES = {
     "TreeConv, depth 2": lambda units: layers.TreeConv(units, activation="relu"),
     "TreeConv, depth 4": lambda units: layers.TreeConv(units, max_depth=4, activation="relu"),
@@ -88,6 +101,11 @@ class WithState(layers.SequenceConv):
 def dense_top_4(x: tf.Tensor) -> tf.Tensor:
     """Keras has no such layer. This one skips putting the four back in their order."""
     return tf.math.top_k(tf.transpose(x, [0, 2, 1]), 4).values
+
+
+def conv_max() -> keras.Layer:
+    conv = keras.layers.Conv1D(128, 5, padding="same", activation="relu")
+    return keras.Sequential([conv, keras.layers.GlobalMaxPooling1D()])
 
 
 def as_ragged(values: Any, splits: np.ndarray) -> tf.RaggedTensor:
@@ -117,7 +135,7 @@ def on_rows(
         return lambda _: run
 
     for layer in (ours, theirs):
-        layer.build(shape)
+        layer.build((None, None, features))
     return {
         "tfops": lambda training: stream_of(ours, training, ragged),
         "Keras": lambda training: stream_of(theirs, training, lambda _: dense),
@@ -147,15 +165,14 @@ def pools(_: int) -> Iterator[Case]:
             yield Case(name.capitalize(), label, on_rows(ours(), theirs(), torch, shape))
 
 
-def speech(_: int) -> Iterator[Case]:
-    for name, make in SPEECH.items():
+def beside_keras(table: dict[str, Callable[[int], Any]], _: int) -> Iterator[Case]:
+    for name, make in table.items():
         for features, length in [(16, 2000), (64, 20), (128, 200), (256, 500)]:
             shape = (max(1_000_000 // features // length, 1), length, features)
             contenders = on_rows(*make(features), None, shape)
             del contenders["PyTorch"]
-            yield Case(
-                name.capitalize(), f"{name}, {features} features, rows of {length}", contenders
-            )
+            label = f"{name}, {features} features, rows of {length}"
+            yield Case(name[0].upper() + name[1:], label, contenders)
 
 
 def on_trees(
@@ -235,7 +252,13 @@ COLUMNS = [
     "Inference",
     "Compiled over default",
 ]
-SWEEPS = {"convolutions": convolutions, "pools": pools, "speech": speech, "trees": trees}
+SWEEPS = {
+    "convolutions": convolutions,
+    "pools": pools,
+    "speech": partial(beside_keras, SPEECH),
+    "choices": partial(beside_keras, CHOICES),
+    "trees": trees,
+}
 
 
 def summarise(results: dict[str, list[list[float]]], columns: list[str]) -> None:

@@ -82,17 +82,12 @@ def ours(name: str) -> Prepare:
         layout = "channels_last" if name.endswith("_last") else "channels_first"
         return raw.shuffle_channel(x, IMAGES[name][1], data_format=layout)
 
-    def pool(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-        return raw.sequence_pool(rows(x, splits), "max")
-
     def windows(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
         kind, size, stride = WINDOWS[name]
         return raw.sequence_window_pool(rows(x, splits), size, stride, pool_type=kind).values
 
     if name in WINDOWS:
         return traced(trained(windows, 1), pick("g", "x", "splits"), [1, 1, 1])
-    if name == "max_pool":
-        return traced(trained(pool, 1), pick("g", "x", "splits"), [1, 1, 1])
     if name in SEQUENCES or name in GROUPED:
         return traced(trained(sequence, 2), pick("g", "x", "w", "splits"), [1, 1, 0, 1])
     if name in TREES:

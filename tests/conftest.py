@@ -24,9 +24,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
-        items[:] = [x for x in items if not x.get_closest_marker("full")]
+    if config.getoption("--full"):
+        return
+    left_out = {"full"} if config.getoption("markexpr") == "long" else {"full", "long"}
+    wanted = {x: left_out.isdisjoint(mark.name for mark in x.iter_markers()) for x in items}
+    config.hook.pytest_deselected(items=[x for x in items if not wanted[x]])
+    items[:] = filter(wanted.get, items)
 
 
 def pytest_collection_finish():

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
@@ -16,7 +15,6 @@ from tensorflow.core.protobuf import saved_model_pb2
 import tfops
 
 ROOT = Path(__file__).parents[1]
-KERAS_3_9 = keras.__version__.startswith("3.9.")
 
 
 def normal(*shape, seed=0, dtype="float32"):

@@ -10,6 +10,7 @@ from tfops import export_saved_model
 from tfops.layers import SequenceConv, SequencePool, ToPadded, TreeConv, TreePool
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.usefixtures("op_by_op"),
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:Layer .*does not support masking"),

@@ -51,6 +51,7 @@ from tfops.layers import (
 )
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.usefixtures("op_by_op"),
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:Statistics for quantized inputs"),

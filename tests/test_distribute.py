@@ -14,7 +14,7 @@ from tests.helpers import assert_close, normal, run_python
 from tfops import PerStepLoss
 from tfops.layers import SequenceConv, SequencePool, SpectralNorm
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.long, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

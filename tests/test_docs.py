@@ -16,6 +16,7 @@ import tensorflow as tf
 import tfops
 from tests import helpers
 from tests.conformance.record import public
+from tests.forked import run_forked
 from tests.helpers import ROOT
 
 DOCS = ROOT / "docs"
@@ -42,7 +43,7 @@ def needs(package):
 def run_python(*arguments):
     """In a fresh process, which keeps other frameworks out of the one that runs the tests."""
     # `CI` turns OpenVINO's telemetry off.
-    return helpers.run_python(*arguments, no_proxy="127.0.0.1", CI="true").stdout
+    return run_forked(*arguments, no_proxy="127.0.0.1", CI="true")
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +63,7 @@ def test_docstring(name):
 
 @each([page for page in PAGES if code(page) and page.name not in WITH_OTHER_LIBRARIES])
 @pytest.mark.slow
+@pytest.mark.long
 def test_page_examples(page, pytestconfig):
     """In a fresh process, since a page can leave state behind, such as a strategy's collectives."""
     filters = [*pytestconfig.getini("filterwarnings"), "ignore:Statistics for quantized inputs"]
@@ -183,7 +185,7 @@ def test_the_reference_lists_every_public_name():
 @needs("mkdocs")
 @pytest.mark.slow
 def test_the_site_documents_every_public_name(tmp_path):
-    run_python("-m", "mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
+    helpers.run_python("-m", "mkdocs", "build", "-f", ROOT / "mkdocs.yml", "-d", tmp_path / "site")
     for name in public():
         page = tmp_path / "site" / "docs" / "reference" / f"{reference_page(name)}.html"
         assert f'id="{name}"' in read(page), name

@@ -12,6 +12,7 @@ from tests.helpers import flat, plain
 from tfops import layers as L
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.usefixtures("op_by_op"),
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:Statistics for quantized inputs"),

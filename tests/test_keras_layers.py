@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
-from tests.helpers import KERAS_3_9, ROOT, as_list, assert_close, rows
+from tests.helpers import ROOT, as_list, assert_close, rows
 from tfops.layers import OnPadded, PerStep, SequencePool, ToPadded
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
@@ -114,8 +114,7 @@ def test_batch_normalization_takes_its_statistics_over_the_steps():
 @pytest.mark.slow
 def test_needs_a_wrapper(wrapper, name):
     layer, call, x = entry(name)
-    refusal = "same rank" if name == "Dense" and KERAS_3_9 else r"(?i)ragged"
-    with pytest.raises(Exception, match=refusal):
+    with pytest.raises(Exception, match=r"(?i)ragged"):
         call(lambda *inputs: entry(name)[0](*inputs, training=True), x)
     found = call(wrapper(layer), x)
     if wrapper is PerStep:

@@ -30,6 +30,7 @@ def test_a_committed_notebook_is_small_and_clean(name):
 
 @added(name=only(NOTEBOOKS, lambda name: name == "3_ragged_text"))
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_notebook_runs(name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TFOPS_QUICK", "1")

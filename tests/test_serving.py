@@ -24,7 +24,7 @@ from tests.helpers import (
 from tfops import export_saved_model
 from tfops.layers import SequenceConv, SequencePool, ShuffleChannel, SpectralNorm, TreeConv
 
-pytestmark = pytest.mark.usefixtures("op_by_op")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("op_by_op")]
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="calls into a Linux library")
 IDS = tf.constant([[1, 2, 3, 0], [0, 0, 0, 0], [0, 4, 1, 2]])

@@ -4,7 +4,8 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
-from tests.helpers import assert_close, normal, run_python
+from tests.forked import run_forked
+from tests.helpers import assert_close, normal
 from tfops import add_spectral_norm, remove_spectral_norm
 from tfops.layers import PerStep, SequenceConv, SequencePool, SpectralNorm
 
@@ -85,7 +86,7 @@ def test_remove_keeps_the_outputs_and_loads_without_tfops(tmp_path):
         "model = keras.saving.load_model(d + '/plain.keras'); "
         "np.save(d + '/y.npy', model(np.load(d + '/x.npy'))['scores'])"
     )
-    run_python("-c", script, tmp_path)
+    run_forked("-c", script, tmp_path)
     assert_close(np.load(tmp_path / "y.npy"), expected)
 
 

@@ -12,11 +12,9 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._keras.padding_values import padding_values
-from tfops._keras.quirks.copying import is_graph, is_plain_graph
-from tfops._keras.quirks.history import Call, replay
-from tfops._keras.quirks.masks import mask_of, with_mask
-from tfops._keras.quirks.sublayers import held_by, walk
+from tfops._keras.private import Call, mask_of, replay, with_mask
 from tfops._keras.shapes import is_ragged, shapes_of
+from tfops._keras.sublayers import held_by, is_graph, is_plain_graph, walk
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 ZEROS = 5  # how many steps are added to a dense input

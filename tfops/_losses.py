@@ -8,17 +8,20 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import aligned, on_host
-from tfops._core.rows import row_of, spread
-from tfops._core.spare_row import cut_to_real, real_slots, where_real, with_stand_ins
+from tfops._core.indexing import aligned, on_host, take
+from tfops._core.rows import cut_to_real, real_slots, row_of, where_real, with_stand_ins
 from tfops._keras import stored
 from tfops._keras.base import check_backend, register
 from tfops._keras.lost_masks import check_predictions
-from tfops._keras.quirks.callers import fit_has_class_weight
-from tfops._keras.quirks.direction import pass_direction
-from tfops._keras.quirks.logits import with_logits
-from tfops._keras.quirks.masks import mask_of, with_mask
-from tfops._keras.quirks.reporting import count_batch, means_in_model
+from tfops._keras.private import (
+    count_batch,
+    fit_has_class_weight,
+    mask_of,
+    means_in_model,
+    pass_direction,
+    with_logits,
+    with_mask,
+)
 from tfops._keras.steps import Steps
 from tfops._keras.stepwise import is_from_keras, scores_steps_alone
 
@@ -342,7 +345,7 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
     splits = [on_host(tf.cast)(x, tf.int32) for x in steps.rows.nested_row_splits]
     counts = [*(tf.size(x) - 1 for x in splits[1:]), tf.shape(steps.rows.flat_values)[0]]
     for level, count in zip(splits, counts, strict=True):
-        weights = spread(weights, row_of(level, count))
+        weights = take(weights, row_of(level, count))
     return weights
 
 

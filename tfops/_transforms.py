@@ -6,10 +6,9 @@ from typing import Any
 
 import keras
 
-from tfops._keras.model_copy import copy_model
-from tfops._keras.quirks.copying import rebuild
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.spectral.targets import find_targets
+from tfops._keras.model_copy import copy_model, rebuild
+from tfops._keras.spectral import find_targets
+from tfops._keras.sublayers import walk
 from tfops.layers import SpectralNorm
 
 

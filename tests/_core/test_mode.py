@@ -78,22 +78,6 @@ def test_the_variable(monkeypatch):
         mode._from_environment()
 
 
-@pytest.mark.parametrize("jit", [True, False])
-def test_a_callers_xla_is_seen_through_branches_and_nested_functions(jit):
-    seen = []
-
-    def look():
-        seen.append(mode.current().inside_xla)
-        return tf.constant(0)
-
-    @tf.function(jit_compile=jit, autograph=False)
-    def outer(flag):
-        return look(), tf.cond(flag, look, look), tf.function(look, autograph=False)()
-
-    outer(tf.constant(True))
-    assert seen == [jit] * 4
-
-
 class Late(keras.Model):
     """Its layers don't exist yet when Keras decides whether to compile."""
 

@@ -7,34 +7,37 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from tests.helpers import normal, run_python, set_xla
+from tests.forked import run_forked
+from tests.helpers import normal, set_xla
 from tfops import raw
-from tfops._core.blocks import SIZES
 from tfops._core.kernel import KERNELS
+
+SIZES = 7  # the powers of two from 512 to 32,768
 
 
 def compilations(job, directory):
     """How many times each kernel is compiled in a job of `count_compilations.py`."""
-    run_python(Path(__file__).with_name("count_compilations.py"), directory, job)
+    run_forked(Path(__file__).with_name("count_compilations.py"), directory, job)
     dumps = [path.name for path in directory.glob("*before_optimizations.txt")]
     return collections.Counter(re.search(r"(tfops_[a-z_]+?)_\d", name)[1] for name in dumps)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_compilations_are_few_whatever_the_lengths(tmp_path):
     main, others = (compilations(job, tmp_path / job) for job in ("train", "others"))
-    assert main.total() <= 18, main  # convolution, tree convolution and pooling, both ways
+    assert max(main.values()) <= SIZES, main
     assert {*main, *others} == set(KERNELS)
-    # The shuffle is its own gradient, with another group.
-    assert max(others.values()) <= 2 * len(SIZES), others
+    # A kernel may serve two layers or passes, and a stride gives it two sizes that round apart.
+    assert max(others.values()) <= 4 * SIZES, others
 
 
 @pytest.mark.slow
-@pytest.mark.full  # an export cuts its blocks as training does
+@pytest.mark.full  # an export rounds its sizes as training does
 def test_a_compiled_export_compiles_few_times_too(tmp_path):
     counts = compilations("serve", tmp_path)
     assert counts.keys() == {"tfops_conv", "tfops_tree_products"}
-    assert max(counts.values()) <= len(SIZES), counts
+    assert max(counts.values()) <= SIZES, counts
 
 
 @pytest.mark.parametrize("features", [8, 64])

@@ -75,6 +75,7 @@ def test_the_search_for_waits_can_fail():
 @added(call=ops.BACKWARDS, dtype=["float16", "float32"])
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.long
 def test_ops_stay_on_the_gpu(call, dtype):
     specs = call.specs(call.leaves(dtype))
     function = tf.function(step(call), specs, autograph=False).get_concrete_function()
@@ -150,6 +151,7 @@ MODELS = {
 @added(name=MODELS, training=[True, False])
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.slow
+@pytest.mark.long
 def test_no_layer_makes_the_host_wait(name, training):
     model = MODELS[name]()
 

@@ -1,11 +1,8 @@
-"""Forward mode gives the derivatives that differences do, nested in any order with tapes.
+"""Forward mode gives the derivatives that differences do, alone or around a tape.
 
 A nesting is a word, outermost first, of F for a `ForwardAccumulator` and R for a `GradientTape`.
 Each letter takes the derivative along one more direction of the scalar inside it.
 """
-
-import itertools
-import traceback
 
 import keras
 import pytest
@@ -19,10 +16,7 @@ from tests.conformance.ops import NORMS, SAMPLES
 from tests.helpers import assert_close, flat, normal, rows
 from tfops import layers, raw
 
-pytestmark = pytest.mark.slow
-NESTINGS = ["".join(x) for n in (1, 2, 3) for x in itertools.product("FR", repeat=n) if "F" in x]
-NESTINGS.remove("RFF")  # which TensorFlow gets wrong for its own ops too
-ORDER = {x: i for i, x in enumerate(["FR", *(x for x in NESTINGS if x != "FR")])}
+pytestmark = [pytest.mark.long, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -102,45 +96,35 @@ def check(nesting, way, function, xs, holds_vectors=False):
     assert_close(found, expected, 1e-6)
 
 
-# `Op` treats them all alike, so the default run takes those with a branch for forward mode.
-OWN_BRANCH = ("first", "centred", "grouped", "max", "max-apart", "three", "steps", "edges")
+# `Op` treats them all alike, so the default run takes those with a branch or a loop.
+BRANCHING = ("grouped", "max", "max-apart", "three", "edges")
+LOOPLESS = [call for call in SAMPLES if call.op != "tree_lstm"]
 
 
 @added(
-    call=only(SAMPLES, lambda call: call.label in OWN_BRANCH),
-    way=["graph", *only(["eager", "xla"], lambda _: False)],
+    call=only(LOOPLESS, lambda call: call.label in BRANCHING),
+    way=["graph", *only(["eager"], lambda _: False)],
 )
-@added(nesting=only(ORDER, lambda x: x == "FR"))
+@added(nesting=only(["FR", "F"], lambda x: x == "FR"))
 def test_every_op(call, nesting, way):
-    if call.op == "tree_lstm" and way != "eager":
-        pytest.skip("Forward mode can't follow a loop in a graph.")
-    try:
-        check(nesting, way, *of_sources(call), call.op in NORMS)
-    except LookupError as error:
-        if not is_a_fault_of_tensorflow(error, nesting, way):
-            raise
-        pytest.xfail("TensorFlow raises this for its own ops too.")
+    check(nesting, way, *of_sources(call), call.op in NORMS)
 
 
-def is_a_fault_of_tensorflow(error, nesting, way):
-    if isinstance(error, IndexError):  # at an op with no float output, such as a comparison
-        in_tensorflow = traceback.extract_tb(error.__traceback__)[-1].name == "_backward_function"
-        return in_tensorflow and nesting.count("F") > 1 and way != "eager"
-    return "XlaDynamicUpdateSlice" in str(error) and len(nesting) > 1 and way == "xla"
+@added(call=only([x for x in SAMPLES if x.op == "tree_lstm"], lambda _: False), nesting=["FR", "F"])
+def test_a_tree_lstm_eagerly(call, nesting):
+    """Forward mode can't follow a loop in a graph."""
+    check(nesting, "eager", *of_sources(call))
 
 
-@pytest.mark.parametrize(
-    ("nesting", "way", "function"),
-    [
-        ("FF", "graph", lambda xs: tf.where(tf.equal(xs[0], 0), xs[0], xs[0] ** 2)),
-        ("FR", "xla", lambda xs: tf.slice(xs[0], [1], [2])),
-    ],
-    ids=["comparison", "slice"],
-)
-def test_tensorflow_has_those_faults_without_tfops(nesting, way, function):
-    with pytest.raises(LookupError) as raised:
-        check(nesting, way, function, [tf.constant(normal(4, dtype="float64"))])
-    assert is_a_fault_of_tensorflow(raised.value, nesting, way)
+def sample(name):
+    return of_sources(next(x for x in SAMPLES if str(x) == name))
+
+
+@pytest.mark.parametrize("way", ["eager", "graph"])
+@pytest.mark.parametrize("nesting", ["FF", "FFR", "FRF"])
+def test_two_accumulators_are_refused(nesting, way):
+    with pytest.raises(NotImplementedError, match="one `ForwardAccumulator` at a time"):
+        check(nesting, way, *sample("sequence_softmax-steps"))
 
 
 @pytest.mark.parametrize(
@@ -148,17 +132,16 @@ def test_tensorflow_has_those_faults_without_tfops(nesting, way, function):
     [
         ("sequence_conv-grouped", "FRR", "eager"),
         ("tree_parent-forest", "FRR", "graph"),
-        ("sequence_pool-max", "FF", "eager"),
-        ("sequence_group_norm-halves", "FF", "eager"),
-        ("sequence_softmax-steps", "FFR", "eager"),
+        ("sequence_softmax-steps", "RF", "eager"),
+        ("sequence_group_norm-halves", "RF", "graph"),
+        ("sequence_pool-max", "F", "xla"),
     ],
 )
-def test_other_nestings(name, nesting, way):
-    check(nesting, way, *of_sources(next(x for x in SAMPLES if str(x) == name)))
+def test_one_accumulator_elsewhere(name, nesting, way):
+    check(nesting, way, *sample(name))
 
 
 AFTER = ("sequence_pool-first", "sequence_softmax-steps", "sequence_window_pool-max-apart")
-LOOPLESS = [call for call in SAMPLES if call.op != "tree_lstm"]
 
 
 @added(call=only(LOOPLESS, lambda call: str(call) in AFTER))

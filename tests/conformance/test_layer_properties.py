@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.axes import added, only
 from tests.conformance.layers import SAMPLES
-from tests.helpers import KERAS_3_9, assert_close, flat, rows, set_xla
+from tests.helpers import assert_close, flat, rows, set_xla
 
 RAGGED = {x.name: x for x in SAMPLES if getattr(x.x, "ragged_rank", 0) == 1}
 each_layer = pytest.mark.parametrize("name", RAGGED)
@@ -125,10 +125,6 @@ def test_a_traced_training_step_agrees_with_eager_calls(name):
 @pytest.mark.slow
 def test_half_precision_tracks_float32_on_long_batches(name, half, lengths):
     policy, tolerance = half, 0.01 if half == "mixed_float16" else 0.05
-    if (name, policy) == ("per_step", "mixed_bfloat16"):
-        pytest.xfail("on a CPU, Keras's Dense sums its own bias gradient in bfloat16")
-    if name == "to_ragged" and KERAS_3_9:
-        pytest.xfail("Keras 3.9 drops the mask of an input that it casts, and ToRagged refuses it")
     x = tf.cast(tf.cast(batch(name, lengths), policy.removeprefix("mixed_")), "float32")
     # A long row's softmax is near 0.001. Unscaled, the gradient that arrives is a constant but for
     # its last bits, and the one that leaves is below the range of float16.

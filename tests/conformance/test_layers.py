@@ -119,8 +119,6 @@ def test_the_declared_form_and_an_empty_batch(sample):
     assert output.dtype.name == model.output.dtype == (sample.dtype or "float32")
     assert model.output.ragged == isinstance(output, tf.RaggedTensor)
     shapes = keras.tree.map_structure(lambda x: x.shape, model.layers[-1].input)
-    if sample.name == "to_ragged" and isinstance(shapes, list):  # Keras 3.9 lists the mask too
-        shapes = shapes[0]
     assert tuple(model.layers[-1].compute_output_shape(shapes)) == model.output.shape
 
 

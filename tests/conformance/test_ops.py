@@ -21,7 +21,7 @@ from tests.conformance.ops import (
     Call,
 )
 from tests.helpers import assert_close, differences, flat, normal, set_xla
-from tfops._ops.conv.gathered import MULTIPLY_FIRST
+from tfops.raw._conv.gathered import MULTIPLY_FIRST
 
 each_backward = added(call=BACKWARDS, xla=XLA)
 # For what the core does alike for every op.
@@ -175,6 +175,7 @@ def test_tape_outside_vectorized_map(call):
 
 @each_backward
 @pytest.mark.slow
+@pytest.mark.long
 def test_forward_mode(call):
     leaves = call.leaves()
     tangent = normal(*leaves[0].shape, seed=1, dtype="float64")

@@ -1,8 +1,10 @@
 """Rules for the source that import-linter, which keeps the folders apart, can't see."""
 
 import ast
+import re
 import sys
 
+import keras
 import pytest
 
 from tests.helpers import ROOT
@@ -72,4 +74,31 @@ def test_only_the_core_compiles_or_attaches_a_gradient():
         return "jit_compile" in keywords or "tensorflow.custom_gradient" in outside_names(source)
 
     found = [path for path, source in SOURCES.items() if wiring(source)]
-    assert found == ["tfops/_core/kernel.py", "tfops/_core/op.py"]
+    assert found == ["tfops/_core/kernel.py", "tfops/_core/op.py", "tfops/_core/private.py"]
+
+
+def test_outside_the_core_only_a_design_function_looks_at_the_mode():
+    readers = {
+        node.name
+        for path, source in SOURCES.items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.FunctionDef) and not path.startswith("tfops/_core/")
+        if "mode.current()" in ast.unparse(node)
+    }
+    assert readers == {"design"}
+
+
+def test_only_one_file_touches_the_private_attributes_of_keras():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile()
+    theirs = {name for x in (model, model.layers[0]) for name in dir(x)}
+    theirs |= {"_keras_history", "_keras_mask", "_keras_logits"}
+
+    def touched(source):
+        nodes = list(ast.walk(ast.parse(source)))
+        names = {x.attr for x in nodes if isinstance(x, ast.Attribute)}
+        names |= {x.value for x in nodes if isinstance(x, ast.Constant)}
+        return {x for x in names & theirs if re.match("_[a-z]", x)}
+
+    found = {path: names for path, source in SOURCES.items() if (names := touched(source))}
+    assert found.keys() == {"tfops/_keras/private.py"}, found

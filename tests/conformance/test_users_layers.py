@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras import layers as L
 
 from tests.conformance.layers import SAMPLES
-from tests.helpers import KERAS_3_9, assert_close, flat, normal, rows
-from tfops._keras.quirks.sublayers import walk
+from tests.helpers import assert_close, flat, normal, rows
+from tfops._keras.sublayers import walk
 from tfops.layers import OnPadded, PerStep, SequenceConv, ShuffleChannel, SpectralNorm
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
@@ -20,9 +20,6 @@ X = rows([3, 0, 2], 4)
 IDS = np.array([[1, 2, 0, 0], [3, 1, 2, 4]])
 # What Keras itself records in any layer that is called.
 BOOKKEEPING = {"_inbound_nodes", "_outbound_nodes", "_called", "_losses", "_loss_ids"}
-
-
-needs_remat = pytest.mark.skipif(KERAS_3_9, reason="Keras 3.9's remat fails on its own layers too")
 
 
 def holder_of(pretrained):
@@ -74,7 +71,6 @@ def snapshot(layer):
 
 
 def restart_random_numbers():
-    keras.utils.clear_session(free_memory=False)  # Keras 3.9 keeps its generator otherwise
     keras.utils.set_random_seed(1)
 
 
@@ -83,9 +79,7 @@ def next_random_numbers():
 
 
 @pytest.mark.filterwarnings("ignore:Layer 'holder.*does not support masking")
-@pytest.mark.parametrize(
-    "case", [pytest.param(x, marks=needs_remat) if "remat" in x else x for x in CASES]
-)
+@pytest.mark.parametrize("case", CASES)
 def test_no_attribute_or_weight_changes_and_no_global_random_number_is_drawn(case):
     wrap, make, x = CASES[case]
     layer = make()
@@ -128,7 +122,6 @@ def test_a_failed_call_leaves_the_layer_as_it_was():
 
 @pytest.mark.parametrize("inside", [False, True], ids=["whole", "inside"])
 @pytest.mark.slow
-@needs_remat
 def test_recurrent_layers_keep_their_masks_under_remat(inside):
     def gradients(scope):
         keras.utils.set_random_seed(0)
@@ -214,7 +207,6 @@ def test_an_activity_loss_skips_the_padding_however_the_mask_comes(by_name):
     assert_close(layer.losses, expected)
 
 
-@needs_remat
 def test_remat_keeps_the_regularizer_and_its_gradient():
     def gradient(scope):
         keras.utils.set_random_seed(0)

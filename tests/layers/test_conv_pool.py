@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tests.axes import added
 from tests.helpers import assert_close, normal, rows
-from tfops._ops.conv import sparse
 from tfops.layers import SequenceConv, SequenceConvPool, SequencePool
+from tfops.raw._conv import sparse
 
 FEATURES = 32
 LONG, SHORT = [900, 0, 1, 1300], [3, 0, 5]

@@ -8,7 +8,7 @@ from keras import layers as K
 
 from tests.helpers import assert_close, assert_like_each_row, normal, rows
 from tfops import layers as L
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
 X = rows([3, 0, 1, 6], 4)

@@ -8,7 +8,7 @@ from keras import layers as L
 
 import tfops
 from tests.helpers import assert_close, normal, rows
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 from tfops.layers import (
     OnPadded,
     PerStep,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from keras import layers as L
 
 from tests.helpers import assert_close, assert_like_each_row, normal, rows
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 from tfops.layers import OnPadded, SpectralNorm, ToPadded
 
 pytestmark = [

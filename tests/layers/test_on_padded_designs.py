@@ -8,7 +8,7 @@ from keras import layers as L
 
 import tfops
 from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 from tfops.layers import OnPadded, SequenceConv, SequencePool
 
 pytestmark = pytest.mark.usefixtures("op_by_op")

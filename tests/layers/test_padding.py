@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
-from tests.helpers import KERAS_3_9, as_list, assert_close, assert_like_each_row, normal, rows
+from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows
 from tfops.layers import (
     OnPadded,
     PerStep,
@@ -66,8 +66,6 @@ def test_keras_layers_get_the_mask_of_to_padded_in_a_reloaded_model(attend, tmp_
     x = symbolic(X)
     keras.Model(x, attend(ToPadded()(x))).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
-    if isinstance(model.layers[-1], L.Attention) and KERAS_3_9:
-        pytest.xfail("Keras 3.9's Attention lays any mask along the wrong axes")
     alone = model(X[:1])
     assert_close(model(X)[:1, : alone.shape[1]], alone)
 

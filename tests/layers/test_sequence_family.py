@@ -10,7 +10,8 @@ from keras import layers as L
 import tfops
 from tests import references
 from tests.axes import XLA, added
-from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows, run_python
+from tests.forked import run_forked
+from tests.helpers import as_list, assert_close, assert_like_each_row, normal, rows
 from tfops import layers, raw, without_xla
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
@@ -74,7 +75,7 @@ for size in 3, 4, 9:
         expected = tf.nn.max_pool1d(x[None], size, 1, "VALID")
     np.testing.assert_array_equal(tape.gradient(y, x), tape.gradient(expected, x))
 """
-    run_python("-c", script, TFOPS_XLA="1")
+    run_forked("-c", script, TFOPS_XLA="1")
 
 
 @added(length=[3000, 4], xla=XLA)

@@ -7,9 +7,9 @@ import tensorflow as tf
 from tests import references
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
-from tfops._ops import conv
-from tfops._ops.conv.gathered import BY_OUTPUTS, BY_STEPS
-from tfops._ops.conv.native import in_column
+from tfops.raw._conv import conv
+from tfops.raw._conv.gathered import BY_OUTPUTS, BY_STEPS
+from tfops.raw._conv.native import in_column
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
 

@@ -30,9 +30,28 @@ def test_group_norm_of_equal_values_is_zero(training):
     assert_close(found.values, np.zeros((313, 1)), 1e-6)
 
 
-def test_a_mean_is_the_same_in_training_and_inference():
-    x, pool = column([5, 5, 5], normal(7), normal(300)), layers.SequencePool("mean")
-    assert_close(pool(x), pool(x, training=True), 0)
+SAME = {
+    **{kind: layers.SequencePool(kind) for kind in ("mean", "sqrt", "sum", "max")},
+    "softmax": layers.SequenceSoftmax(),
+    "group_norm": layers.SequenceGroupNorm(1),
+    "conv": layers.SequenceConv(2, 3),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_training_changes_no_bit(name):
+    x = column([5, 5, 5], normal(7), normal(300))
+    assert_close(SAME[name](x), SAME[name](x, training=True), 0)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_gpu_that_is_only_visible_leaves_long_sums_exact():
+    x = tf.RaggedTensor.from_row_lengths(tf.fill([10**6, 2], 0.1), [10**6])
+    layer = layers.SequenceConv(2, 1)
+    with tf.GradientTape() as tape:
+        loss = 0.1 * tf.reduce_sum(layer(x, training=True).values)
+    assert_close(tape.gradient(loss, layer.bias) / 1e5, [1, 1])
+    assert_close(raw.sequence_pool(x, "sum") / 1e5, [[1, 1]])
 
 
 @pytest.mark.parametrize("levels", [1, 2])

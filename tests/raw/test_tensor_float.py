@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests.helpers import assert_close, normal
 from tfops import raw
-from tfops._ops.spectral import lanczos
+from tfops.raw._spectral import lanczos
 
 
 @tf.custom_gradient

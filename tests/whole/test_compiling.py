@@ -10,14 +10,16 @@ import tensorflow as tf
 from keras import layers as K
 
 import tfops
-from tests.helpers import normal, rows, run_python
+from tests.forked import run_forked
+from tests.helpers import normal, rows
 from tfops import layers as L
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_five_masks_compile_once_and_train_as_uncompiled(tmp_path):
-    output = run_python(Path(__file__).with_name("fit_both_ways.py"), tmp_path).stdout
+    output = run_forked(Path(__file__).with_name("fit_both_ways.py"), tmp_path)
     results = json.loads(output.splitlines()[-1])
     assert {name: x["compilations"] for name, x in results.items()} == dict.fromkeys(results, 1)
     assert [x["apart"] < 1e-5 for x in results.values()] == [True] * 3, results

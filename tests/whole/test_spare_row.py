@@ -17,7 +17,7 @@ import tfops
 from tests.helpers import assert_close, normal
 from tfops import layers as L
 from tfops._core import mode
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
 HOLES = [[1, 0, 1, 1, 0, 1, 1], [0] * 7, [1] * 7, [0, 0, 0, 1, 0, 0, 0], [0, 1, 1, 0, 0, 0, 0]]
@@ -26,7 +26,7 @@ EMPTY = [np.zeros((2, 0), bool), np.zeros((0, 7), bool)]
 
 
 def as_under_xla(on=True):
-    return mode.fixed(mode.Mode(False, mode.Target.XLA, False)) if on else contextlib.nullcontext()
+    return mode.fixed(mode.Mode(False, False, inside_xla=True)) if on else contextlib.nullcontext()
 
 
 def scaled():

@@ -1,1 +1,1 @@
-"""TensorFlow only: checks, row layout, masks, and the one way that a kernel is run."""
+"""TensorFlow only: rows, gathers, sums and checks, and how an op or a kernel is run."""

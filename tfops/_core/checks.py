@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from operator import getitem
 from typing import Any
 
@@ -75,11 +75,24 @@ def floats(name: str, x: Any) -> Any:
 
 
 def weights(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
-    """Convert a filter. Arrays and lists take the input's `dtype`; tensors must have it."""
+    """Convert a weight. Arrays and lists take the input's `dtype`; tensors must have it."""
     x = dense(name, value, dtype)
     if x.dtype != dtype:
         raise TypeError(
             f"`{name}` must have the input's dtype, {dtype.name}. Received: {x.dtype.name}"
+        )
+    return x
+
+
+def shaped(
+    name: str, value: Any, dtype: tf.DType, shape: Sequence[int | None], meaning: str
+) -> tf.Tensor:
+    """`weights` of the given `shape`, in which None stands for any size above 0."""
+    x = weights(name, value, dtype)
+    if not (x.shape.num_elements() or 0 in shape) or not x.shape.is_compatible_with(shape):
+        here = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(
+            f"`{name}` must have shape {meaning}, here [{here}]. Received: shape {x.shape}"
         )
     return x
 
@@ -133,7 +146,7 @@ def require(result: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.T
     # Unlike this op, `tf.debugging.Assert` adds a branch to the graph for any int64 data.
     check = on_host(tf.raw_ops.Assert)(condition=condition, data=data, summarize=10)
     constant = tf.get_static_value(result) is not None  # which must stay one, as it may be a size
-    if not mode.current().portable or result.dtype == tf.string or constant:
+    if not mode.current().convertible or result.dtype == tf.string or constant:
         return after(check, result)
     zero = tf.cast(_zero_or_failure(after(check, condition)), result.dtype)
     return beside(result, tf.logical_or if result.dtype == tf.bool else tf.add)(result, zero)

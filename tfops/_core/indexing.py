@@ -1,4 +1,4 @@
-"""Where index work runs, and the ways to pick rows that suit each place where a graph may run."""
+"""Gathers, sums and branches, each in the form that suits where its graph will run."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from tfops._core import mode
 
 P = ParamSpec("P")
 R = TypeVar("R")
+TENSOR_FLOAT_32 = 2.0**-10  # the relative spacing of its numbers
 
 
 def on_host(function: Callable[P, R]) -> Callable[P, R]:
@@ -23,7 +24,7 @@ def on_host(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         now = mode.current()
-        if now.on_cpu or now.inside_xla:
+        if now.cpu_only or now.inside_xla:
             return function(*args, **kwargs)
         with tf.device("CPU:0"):
             return function(*args, **kwargs)
@@ -57,36 +58,64 @@ def ceil_div(count: Any, size: Any) -> Any:
     return count if isinstance(size, int) and size == 1 else (count + (size - 1)) // size
 
 
-def gather(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-    """`tf.gather` of features.
+def with_filler(x: tf.Tensor, filler: Any = None) -> tf.Tensor:
+    """`x` with one more step, of the number `filler` or of zeros."""
+    shape = [1, *sizes(x)[1:]]
+    step = tf.zeros(shape, x.dtype) if filler is None else tf.fill(shape, _as(filler, x.dtype))
+    return with_shape(tf.concat([x, step], 0), [None, *x.shape[1:]])
 
-    Nested accumulators fail on a sparse derivative. With indices of rank 3 or more, `gather_nd` and
-    `scatter_nd` have none.
-    """
-    if mode.current().forward and x.dtype.is_floating:
-        return tf.gather_nd(x, tf.expand_dims(indices[None], -1))[0]
-    return tf.gather(x, indices)
+
+def _as(value: Any, dtype: tf.DType) -> tf.Tensor:
+    return value if tf.is_tensor(value) else tf.constant(value, dtype)
+
+
+def take(x: tf.Tensor, indices: tf.Tensor, filler: Any = None) -> tf.Tensor:
+    """Gather steps of `x`. The index after the last reads `filler`, or zeros."""
+    return tf.gather(with_filler(x, filler), indices)
 
 
 def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     """`unsorted_segment_sum` for use in a `cond`, where tf2onnx must be told the ranks."""
-    now = mode.current()
-    if now.forward and x.dtype.is_floating:  # see `gather`
-        return tf.scatter_nd(ids[:, None, None], x[:, None], [count, *sizes(x)[1:]])
-    if now.portable:
+    if mode.current().convertible:
         x, ids = tf.reshape(x, sizes(x)), tf.reshape(ids, [-1])
     return tf.math.unsorted_segment_sum(x, ids, count)
 
 
-def unless_finite(x: tf.Tensor, careful: Callable[[], R], plain: Callable[[], R]) -> R:
-    """Return `plain()` if all of `x` is finite, and otherwise `careful()`.
-
-    `careful` must be right for finite values too.
-    """
+def shortcut(safe: tf.Tensor, quick: Callable[[], R], careful: Callable[[], R]) -> R:
+    """`quick()` if it is `safe` and a branch may be taken. `careful()` must always be right."""
     now = mode.current()
-    if now.straight or now.inside_xla:
-        return careful()
-    return tf.cond(tf.abs(tf.reduce_sum(tf.stop_gradient(x))) <= x.dtype.max, plain, careful)
+    return (
+        tf.cond(safe, quick, careful) if now.allows_branches and not now.inside_xla else careful()
+    )
+
+
+def corrected(x: tf.Tensor, right: tf.Tensor, error: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """`x - error()`, for an error that takes no gradient, and is zero if `x` is `right`."""
+    if mode.current().convertible:  # OpenVINO 2026.5 may leave a branch's zeros unset
+        return shortcut(right, lambda: x, lambda: x - tf.stop_gradient(error()))
+    # `vectorized_map` fails on a branch that has been differentiated.
+    return x - tf.stop_gradient(shortcut(right, lambda: tf.zeros_like(x), error))
+
+
+def is_finite(x: tf.Tensor) -> tf.Tensor:
+    """Whether all of `x` is finite. A sum that overflows gives False too."""
+    return tf.abs(tf.reduce_sum(tf.stop_gradient(x))) <= x.dtype.max
+
+
+def repeated(step: Callable[..., Any], *state: Any, times: int) -> Any:
+    """Apply `step` to a `state` of scalars and matrices.
+
+    On a CPU it is a loop, so that tracing takes as long for any `times`. A GPU would wait at each
+    turn, and converters fail on the branches inside.
+    """
+    if not mode.current().cpu_only:
+        return functools.reduce(lambda last, _: step(*last), range(times), state)
+
+    def any_length(x: tf.Tensor) -> tf.TensorShape:
+        return tf.TensorShape([None, x.shape[1]]) if x.shape.rank else x.shape
+
+    shapes = tf.nest.map_structure(any_length, state)
+    return tf.while_loop(lambda *_: True, step, state, shapes, maximum_iterations=times)
 
 
 def places_or_all(wanted: tf.Tensor) -> tf.Tensor:
@@ -122,3 +151,21 @@ def pad_to(x: tf.Tensor, size: tf.Tensor, axis: int = 0, value: Any = 0) -> tf.T
 def resized(x: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     """Shorten the first axis, or lengthen it with zeros."""
     return pad_to(x[:length], length)
+
+
+# Working on half precision in float32, and how precise a product is.
+
+
+def accumulator(dtype: tf.DType) -> tf.DType:
+    """The dtype in which values of `dtype` are summed: half precision overflows and stalls."""
+    return tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def widened(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, accumulator(x.dtype))
+
+
+def may_round_products(dtype: tf.DType) -> bool:
+    """Whether a GPU may round the inputs of products and convolutions to TensorFloat-32."""
+    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    return dtype == tf.float32 and mode.current().gpu and enabled

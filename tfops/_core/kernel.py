@@ -1,39 +1,46 @@
 """Kernels: the functions of tensors that XLA may compile.
 
 XLA compiles once for each shape that it meets, for up to a second, and never frees the result. So a
-kernel sees either the shapes of weights, or a number of items that is one of a few fixed sizes.
+compiled kernel sees either the shapes of weights, or a number of items that is a power of two.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from tfops._core import blocks, mode
-from tfops._core.blocks import Gather, Items, Source
-from tfops._core.indexing import first_rows, with_shape
-from tfops._core.tracing import name_of, spec_of, traced
-
-__all__ = [
-    "KERNELS",
-    "Gather",
-    "Items",
-    "Kernel",
-    "Source",
-    "few_sizes",
-    "forward_mode",
-    "inside_xla",
-    "kernel",
-    "may_be_converted",
-    "on_cpu",
-    "on_gpu",
-    "straight",
-]
+from tfops._core import mode
+from tfops._core.indexing import (
+    accumulator,
+    ceil_div,
+    first_rows,
+    on_host,
+    pad_to,
+    sizes,
+    take,
+    widened,
+    with_filler,
+    with_shape,
+)
+from tfops._core.op import name_of, spec_of, traced
 
 KERNELS: list[str] = []  # the name of each, as it appears in a graph
+LEAST_ITEMS = 512
 # The batch sizes that `Kernel.on_vectors` compiles for as they are.
 USUAL_BATCHES = sorted(factor * 2**power for factor in (2, 3) for power in range(2, 10))
+
+
+class Gather(NamedTuple):
+    """A postponed `take(values, indices)`, which a kernel can fuse. The items lie along `axis`."""
+
+    values: tf.Tensor
+    indices: tf.Tensor
+    axis: int = 0
+
+
+Items = Sequence[tf.Tensor | Gather]
 
 
 class Kernel:
@@ -41,15 +48,14 @@ class Kernel:
 
     Args:
         body: The function.
-        pays_on_cpu: Whether `set_xla("auto")` compiles it on a CPU too. `benchmarks/xla.py` tells.
+        pays_on_cpu: Whether `set_xla("auto")` compiles it on a CPU too.
         plain: A way to write the same function that is faster when it isn't compiled.
     """
 
     def __init__(self, body: Any, pays_on_cpu: bool = False, plain: Any = None) -> None:
         self._plain, self._pays_on_cpu = plain or body, pays_on_cpu
         self._plain_graph = traced(self._plain)
-        self._compiled_graph = traced(body, jit_compile=True)
-        self._compiled_with_gathers = traced(blocks.gathering(body), jit_compile=True)
+        self._compiled_graph = traced(_gathering(body), jit_compile=True)
         KERNELS.append(name_of(body))
 
     def __call__(self, *tensors: tf.Tensor, pays_on_cpu: bool, **options: Any) -> Any:
@@ -67,7 +73,6 @@ class Kernel:
         items: Items,
         *shared: tf.Tensor,
         joined: int = 1,
-        summed: bool = False,
         block: int | None = None,
         pays_on_gpu: bool = False,
         **options: Any,
@@ -77,45 +82,32 @@ class Kernel:
         Args:
             items: Tensors with an entry for each item. The core may add items of zeros.
             shared: Tensors that every item uses, such as a filter.
-            joined: The number of results with an entry for each item.
-            summed: Whether a last result is a sum over the items, shaped like `shared[0]`.
+            joined: The number of results with an entry for each item. Any result after those is a
+                sum over the items, shaped like `shared[0]`.
             block: How many items a plain run on a CPU takes at a time, so that they stay in cache.
             pays_on_gpu: Whether XLA has enough to fuse for `set_xla("auto")` to compile it there.
         """
         now = mode.current()
-        axes = [getattr(item, "axis", 0) for item in items] + [None] * len(shared)
 
-        def plain(*parts: tf.Tensor) -> Any:
-            return self._plain(*parts, *shared, **options)
-
-        def compiled(*parts: tf.Tensor) -> Any:
-            return self._compiled((*parts, *shared), axes, options)
+        def plain(*parts: tf.Tensor) -> list[tf.Tensor]:
+            return tf.nest.flatten(self._plain(*parts, *shared, **options))
 
         if now.compiles(self._pays_on_cpu, pays_on_gpu):
-            if now.on_gpu:
-                return self._in_one_call(items, shared, joined, options)
-            least = blocks.CPU_BLOCKS if now.on_cpu else 1
-            function, size = compiled, blocks.fixed_size(blocks.count_of(items), least)
-        elif block and now.on_cpu:
-            function, size = plain, blocks.even_size(blocks.count_of(items), block)
-        else:
-            return blocks.at_once(plain, items)
-        return blocks.in_blocks(function, items, size, joined, shared[0] if summed else None)
-
-    def _in_one_call(self, items: Items, shared: Any, joined: int, options: Any) -> list[tf.Tensor]:
-        """Call the kernel with the gathers inside, so XLA fuses them and stores no windows."""
-        count = blocks.count_of(items)
-        tensors, axes = zip(*blocks.with_room(items, blocks.rounded_up(count)), strict=True)
-        options = {**options, "gathered": tuple(isinstance(item, Gather) for item in items)}
-        axes += (None,) * len(shared)
-        results = self._compiled((*tensors, *shared), axes, options, self._compiled_with_gathers)
-        return [first_rows(x, count) if i < joined else x for i, x in enumerate(results)]
+            count = _count_of(items)
+            tensors, axes = zip(*_with_room(items, rounded_up(count)), strict=True)
+            options["gathered"] = tuple(isinstance(item, Gather) for item in items)
+            found = self._compiled((*tensors, *shared), axes + (None,) * len(shared), options)
+            results = enumerate(tf.nest.flatten(found))
+            return [first_rows(x, count) if i < joined else x for i, x in results]
+        if block and now.cpu_only:
+            return _in_blocks(plain, items, block, joined, None if joined else shared[0])
+        return plain(*(take(x.values, x.indices) if isinstance(x, Gather) else x for x in items))
 
     def on_vectors(self, x: tf.Tensor, **options: Any) -> tf.Tensor:
         """Run `body` on the vectors of the last axis, and give the result the shape of `x`.
 
-        Blocks cost a copy, which is all that such a kernel does. So images in a graph, whose shapes
-        are few, are compiled whole, and "auto" leaves the rest plain.
+        Adding items costs a copy, which is all that such a kernel does. So images in a graph, whose
+        shapes are few, are compiled whole, and "auto" leaves the rest plain.
         """
         now = mode.current()
 
@@ -143,52 +135,103 @@ class Kernel:
             tf.reduce_any(tf.equal(tf.shape(x)[0], USUAL_BATCHES)), this_shape, any_shape
         )
 
-    def _compiled(
-        self, tensors: Any, axes: Sequence[int | None], options: dict[str, Any], graph: Any = None
-    ) -> Any:
+    def _compiled(self, tensors: Any, axes: Sequence[int | None], options: dict[str, Any]) -> Any:
         """The compiled kernel. With the items' `axes` unknown, one trace serves all sizes."""
         specs = (
             tf.TensorSpec([None if i == axis else n for i, n in enumerate(x.shape)], x.dtype)
             for x, axis in zip(tensors, axes, strict=True)
         )
-        with mode.fixed(mode.current()._replace(xla=False, target=mode.Target.XLA)):
-            return (graph or self._compiled_graph)(specs, tensors, options)
+        with mode.fixed(mode.Mode(False, mode.current().gpu, inside_xla=True)):
+            return self._compiled_graph(specs, tensors, options)
 
 
 def kernel(**settings: Any) -> Callable[[Callable[..., Any]], Kernel]:
     return functools.partial(Kernel, **settings)
 
 
-def on_cpu() -> bool:
-    """Whether an op may take a form that suits no GPU, converter or caller's XLA."""
-    return mode.current().on_cpu
-
-
-def on_gpu() -> bool:
-    """Whether an op must be a fixed number of launches, with no wait for a result."""
-    return mode.current().on_gpu
-
-
-def straight() -> bool:
-    """Whether an op must have no loop or branch over features."""
-    return mode.current().straight
-
-
-def inside_xla() -> bool:
-    """Whether the caller compiles the whole graph, so that no value may decide a shape."""
-    return mode.current().inside_xla
-
-
-def may_be_converted() -> bool:
-    """Whether an op must keep to what LiteRT and ONNX can express."""
-    return mode.current().portable
-
-
-def forward_mode() -> bool:
-    """Whether a `ForwardAccumulator` follows the op, whose forward pass alone is then used."""
-    return mode.current().forward
+@on_host
+def rounded_up(count: tf.Tensor) -> tf.Tensor:
+    """`count` rounded up to a power of two, and to at least `LEAST_ITEMS`."""
+    powers = LEAST_ITEMS * 2 ** np.arange(22, dtype="int32")
+    return tf.maximum(tf.reduce_min(tf.where(count <= powers, powers, powers[-1])), count)
 
 
 def few_sizes(count: tf.Tensor) -> tf.Tensor:
     """`count`, rounded up on a GPU, whose convolutions tune themselves for each new shape."""
-    return blocks.rounded_up(count) if on_gpu() else count
+    return rounded_up(count) if mode.current().host_launches_ops else count
+
+
+def _count_of(items: Items) -> tf.Tensor:
+    first = items[0]
+    return tf.shape(first.indices)[first.axis] if isinstance(first, Gather) else tf.shape(first)[0]
+
+
+def _with_room(items: Items, size: tf.Tensor) -> Iterator[tuple[tf.Tensor, int]]:
+    """Pad each tensor with zeros to `size` items, and yield it with the axis of the items.
+
+    A `Gather` gives two: its values, whose number is rounded up too, and its indices.
+    """
+    for item in items:
+        if isinstance(item, Gather):
+            total = tf.shape(item.values)[0]
+            yield pad_to(item.values, rounded_up(total + 1)), 0
+            yield on_host(pad_to)(item.indices, size, item.axis, total), item.axis
+        else:
+            yield pad_to(item, size), 0
+
+
+def _gathering(body: Callable[..., Any]) -> Callable[..., Any]:
+    """`body` as a function of the tensors of `_with_room`, and then its other arguments."""
+
+    @functools.wraps(body)
+    def run(*tensors: tf.Tensor, gathered: tuple[bool, ...] = (), **options: Any) -> Any:
+        rest = iter(tensors)
+        items = [tf.gather(next(rest), next(rest)) if two else next(rest) for two in gathered]
+        return body(*items, *rest, **options)
+
+    return run
+
+
+def _in_blocks(
+    function: Callable[..., Any], items: Items, most: int, joined: int, sum_like: tf.Tensor | None
+) -> list[tf.Tensor]:
+    """Call `function` on equal blocks of at most `most` items, with zeros after the last.
+
+    Its `joined` results are laid end to end. With `sum_like`, its one result is summed.
+    """
+    count = _count_of(items)
+    # A multiple of 16, because oneDNN takes a millisecond to set up each new batched product.
+    size = 16 * tf.maximum(ceil_div(count, 16 * tf.maximum(ceil_div(count, most), 1)), 1)
+    blocks = tf.maximum(ceil_div(count, size), 1)
+    cutters = [_cutter(item, size, blocks) for item in items]
+    dtype = (items[0].values if isinstance(items[0], Gather) else items[0]).dtype
+    shapes: list[tf.TensorShape] = []
+
+    def step(i: tf.Tensor, arrays: Any, sums: Any) -> Any:
+        results = function(*(cut(i) for cut in cutters))
+        shapes[:] = [result.shape for result in results]
+        real = tf.minimum(count - i * size, size)
+        arrays = [a.write(i, first_rows(x, real)) for a, x in zip(arrays, results, strict=False)]
+        sums = [with_shape(total + widened(results[-1]), total.shape) for total in sums]
+        return i + 1, arrays, sums
+
+    arrays = [tf.TensorArray(dtype, blocks, infer_shape=False) for _ in range(joined)]
+    sums = [] if sum_like is None else [tf.zeros(sizes(sum_like), accumulator(sum_like.dtype))]
+    # With two at a time, one block's gathers overlap another's products.
+    _, arrays, sums = tf.while_loop(
+        lambda i, *_: i < blocks, step, (0, arrays, sums), parallel_iterations=2
+    )
+    results = [
+        tf.reshape(array.concat(), [count, *shape[1:]])
+        for array, shape in zip(arrays, shapes, strict=False)
+    ]
+    return results + [tf.cast(total, dtype) for total in sums]
+
+
+def _cutter(item: tf.Tensor | Gather, size: tf.Tensor, blocks: tf.Tensor) -> Callable[..., Any]:
+    """A function from a block's number to its part of `item`."""
+    if not isinstance(item, Gather):
+        return lambda i: pad_to(item[i * size : (i + 1) * size], size)
+    values, before = with_filler(item.values), (slice(None),) * item.axis
+    indices = pad_to(item.indices, blocks * size, item.axis, tf.shape(item.values)[0])
+    return lambda i: tf.gather(values, indices[(*before, slice(i * size, (i + 1) * size))])

@@ -1,82 +1,55 @@
-"""What decides how an op runs: the XLA setting, and the target that its graph is made for."""
+"""Where an op's graph will run, and so what it may hold.
+
+Only the core's primitives, and the `design` function of an op, look at the mode.
+"""
 
 import contextlib
 import contextvars
-import enum
 import functools
 import os
-import weakref
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.warn import warn
-
-
-class Target(enum.Enum):
-    NATIVE = "a raw op, or a layer in training"
-    PORTABLE = "a layer outside training, or `without_xla`: a converter may read the graph"
-    EXPORT = "`export_saved_model`: the graph may be converted, or compiled whole, later"
-    XLA = "inside a function that the caller compiles whole"
-    PADDED = "the same, on a padded batch whose masked steps are one more row, the spare row"
+from tfops._core.private import is_traced_for_xla
 
 
 class Mode(NamedTuple):
-    xla: bool | str  # True, False or "auto"
-    target: Target
+    xla: bool | str  # the setting of `set_xla`
     gpu: bool  # whether one is visible
-    forward: bool = False  # whether a `ForwardAccumulator` follows the op, which then runs plain
+    convertible: bool = False  # a converter may read the graph, as it may a layer's inference
+    exported: bool = False  # the graph may also be compiled whole, later
+    inside_xla: bool = False  # the caller compiles the whole graph
+    spare_row: bool = False  # and the last row holds the masked steps of a padded batch
+    forward: bool = False  # a `ForwardAccumulator` follows the op
 
     def compiles(self, pays_on_cpu: bool = False, pays_on_gpu: bool = False) -> bool:
         """Whether XLA compiles a kernel by itself."""
         if self.xla == "auto":
-            return self.target is Target.NATIVE and (pays_on_gpu if self.gpu else pays_on_cpu)
-        return bool(self.xla) and not self.inside_xla
+            return not self.convertible and (pays_on_gpu if self.gpu else pays_on_cpu)
+        return bool(self.xla)
 
     @property
-    def on_cpu(self) -> bool:
-        """Whether an op may use loops and TensorFlow ops that suit a CPU alone."""
-        return self.target is Target.NATIVE and not (self.gpu or self.forward)
+    def cpu_only(self) -> bool:
+        """Whether the graph has to suit nothing but TensorFlow on a CPU."""
+        return not (self.gpu or self.convertible or self.inside_xla or self.forward)
 
     @property
-    def on_gpu(self) -> bool:
+    def host_launches_ops(self) -> bool:
         """Whether the host launches each op on a GPU, and waits whenever it reads a result."""
         return self.gpu and not self.inside_xla
 
     @property
-    def straight(self) -> bool:
-        """Whether an op must have no loop or branch over features.
-
-        A GPU would wait at each, and forward mode can't follow them in a graph.
-        """
-        return self.on_gpu or self.forward
-
-    @property
-    def portable(self) -> bool:
-        """Whether a converter may read the graph."""
-        return self.target in (Target.PORTABLE, Target.EXPORT)
+    def allows_branches(self) -> bool:
+        """A GPU would wait at each branch or loop, and forward mode can't follow one in a graph."""
+        return not (self.host_launches_ops or self.forward)
 
     @property
     def fixed_shapes(self) -> bool:
         """Whether XLA may compile the whole graph, so that values should decide no shape."""
-        return self.target is Target.EXPORT or self.inside_xla
-
-    @property
-    def shares_traces(self) -> bool:
-        """Whether index work may be a call of a function.
-
-        A call hides its sizes from XLA, and makes the host wait for a GPU.
-        """
-        return not (self.fixed_shapes or self.straight)
-
-    @property
-    def inside_xla(self) -> bool:
-        return self.target in (Target.XLA, Target.PADDED)
-
-    @property
-    def has_spare_row(self) -> bool:
-        return self.target is Target.PADDED
+        return self.exported or self.inside_xla
 
 
 def _from_environment() -> bool | str:
@@ -91,7 +64,6 @@ _xla = _from_environment()
 # is running.
 _ASKED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_asked", default=None)
 _FIXED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_fixed", default=None)
-_INSIDE_XLA: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
 
 
 def set_xla(mode: bool | str) -> None:
@@ -125,7 +97,7 @@ def without_xla() -> contextlib.AbstractContextManager[None]:
     ...     tfops.raw.shuffle_channel([[0.0, 1.0, 2.0, 3.0]], 2).numpy()
     array([[0., 2., 1., 3.]], dtype=float32)
     """
-    asked = _ASKED.get() or Mode(False, Target.PORTABLE, _has_gpu())
+    asked = _ASKED.get() or Mode(False, _has_gpu(), convertible=True)
     return _setting(_ASKED, asked._replace(xla=False))
 
 
@@ -135,20 +107,19 @@ def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
     A layer can't tell `predict` from `model.export()`, so outside training it uses only ops that
     converters can read.
     """
-    own = None if training is True else Mode(_xla, Target.PORTABLE, _has_gpu())
+    own = None if training is True else Mode(_xla, _has_gpu(), convertible=True)
     return _setting(_ASKED, _ASKED.get() or own)
 
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
     """The mode for an export. It ignores this machine's devices, since another may serve it."""
-    return _setting(_ASKED, Mode(xla, Target.EXPORT, gpu=False))
+    return _setting(_ASKED, Mode(xla, gpu=False, convertible=True, exported=True))
 
 
 def spare_row(present: bool) -> contextlib.AbstractContextManager[None]:
     """Inside a caller's XLA function, tell the ops whether their rows end with a spare one."""
     now = current()
-    target = Target.PADDED if present else Target.XLA
-    return fixed(now._replace(target=target)) if now.inside_xla else contextlib.nullcontext()
+    return fixed(now._replace(spare_row=present)) if now.inside_xla else contextlib.nullcontext()
 
 
 def in_forward_mode() -> contextlib.AbstractContextManager[None]:
@@ -172,45 +143,31 @@ def _setting(variable: contextvars.ContextVar[Mode | None], mode: Mode | None) -
 def current() -> Mode:
     if mode := _FIXED.get():
         return mode
-    if _inside_xla():
-        return Mode(False, Target.XLA, _has_gpu())
+    if is_traced_for_xla():
+        return Mode(False, _has_gpu(), inside_xla=True)
     if mode := _ASKED.get():
         return mode
     gpu = _has_gpu()
     # A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA.
     has_xla = tf.test.is_built_with_xla() and (not gpu or tf.test.is_built_with_gpu_support())
-    return Mode(_xla if has_xla else _xla is True, Target.NATIVE, gpu)
+    return Mode(_xla if has_xla else _xla is True, gpu)
 
 
 def _has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def _inside_xla() -> bool:
-    """Whether the graph that is being traced will be compiled by XLA as a whole.
-
-    TensorFlow has no public way to ask, but it marks each `cond` that it traces for XLA.
-    """
-    # An `init_scope` counts as inside a function, but it runs eagerly.
-    if tf.executing_eagerly() or not tf.inside_function():
-        return False
-    graph = tf.compat.v1.get_default_graph()
-    if graph not in _INSIDE_XLA:
-        marked = tf.cond(tf.constant(True), lambda: 0, lambda: 0).op.inputs[0].op.node_def.attr
-        _INSIDE_XLA[graph] = "_xla_propagate_compile_time_consts" in marked
-    return _INSIDE_XLA[graph]
-
-
 def warn_if_compiled() -> None:
     """Warn if XLA is compiling the graph. Call this where the lengths of rows decide a shape."""
-    if not tf.executing_eagerly() and current().target is Target.XLA:
+    if not tf.executing_eagerly() and (now := current()).inside_xla and not now.spare_row:
         _warn_once()
 
 
 @functools.cache
 def _warn_once() -> None:
-    warn(
+    warnings.warn(
         "tfops is working on ragged or masked rows inside a function that XLA compiles as a whole, "
         "so each batch with new lengths will compile again. Pass `jit_compile=False` to "
-        "`model.compile`, whose default is to compile on a GPU, or to your `tf.function`."
+        "`model.compile`, whose default is to compile on a GPU, or to your `tf.function`.",
+        stacklevel=2,
     )

@@ -9,13 +9,18 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.blocks import Source
-from tfops._core.indexing import beside, gather, on_host, pad_to, sizes
+from tfops._core.indexing import beside, on_host, pad_to, scatter_sum, sizes, take, widened
 from tfops._core.mode import warn_if_compiled
-from tfops._core.op import Op
-from tfops._core.rows import checked_splits, innermost_splits, lengths_of, splits_of, with_innermost
-from tfops._core.spare_row import where_real, with_spare_row
-from tfops._core.tracing import one_call
+from tfops._core.op import Op, one_call
+from tfops._core.rows import (
+    checked_splits,
+    innermost_splits,
+    lengths_of,
+    splits_of,
+    where_real,
+    with_innermost,
+    with_spare_row,
+)
 
 
 def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
@@ -95,11 +100,8 @@ class Packing:
 
     def unpack(self, values: tf.Tensor, fill: Any = None) -> tf.Tensor:
         """Masked steps get `fill`, or zeros."""
-        if not fill:
-            return _unpacked(values, *self._layout)
-        shape = [1, *sizes(values)[1:]]
-        step = beside(values, lambda: tf.fill(shape, tf.constant(fill, values.dtype)))()
-        return _filled(values, step, *self._layout)
+        filler = beside(values, tf.constant)(fill, values.dtype) if fill else None
+        return _unpacked(values, *self._layout, *([] if filler is None else [filler]))
 
     def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
         splits = on_host(tf.gather)(self._kept_before, innermost_splits(x))
@@ -112,11 +114,8 @@ class SparePacking(Packing):
     def __init__(self, mask: tf.Tensor) -> None:
         self._mask = mask = _flat(mask)
         self._kept_before = splits_of(tf.cast(mask, tf.int32))
-        steps, before, count = (
-            tf.range(tf.size(mask)),
-            self._kept_before[:-1],
-            self._kept_before[-1],
-        )
+        steps = tf.range(tf.size(mask))
+        before, count = self._kept_before[:-1], self._kept_before[-1]
         places = tf.where(mask, before, count + steps - before)
         self._layout = [tf.math.unsorted_segment_sum(steps, places, tf.size(mask)), places]
 
@@ -155,12 +154,12 @@ def _layout(mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     return kept_before, sources, places
 
 
-def _pack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    return gather(x, sources)
+def _pack(x: tf.Tensor, sources: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
+    return tf.gather(x, sources)
 
 
-def _unpack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    return Source.of(x).take(places)
+def _unpack(x: tf.Tensor, sources: tf.Tensor, places: tf.Tensor, *filler: tf.Tensor) -> tf.Tensor:
+    return take(x, places, *filler)
 
 
 @one_call(1, 1, 1)
@@ -170,18 +169,19 @@ def _packed(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
     return Op(_pack, lambda g, _, *layout: _unpack(g, *layout))(x, layout=layout)
 
 
-@one_call(1, 1, 1)
+@one_call(1, 1, 1, 0)
 def _unpacked(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
     if not x.dtype.is_floating:
         return on_host(_unpack)(x, *layout)
     return Op(_unpack, lambda g, _, *layout: _pack(g, *layout))(x, layout=layout)
 
 
-@one_call(1, 0, 1, 1)
-def _filled(x: tf.Tensor, step: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
-    def forward(x: tf.Tensor, step: tf.Tensor, sources: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-        return gather(tf.concat([x, step], 0), places)
-
+def pick(x: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
+    """`take` for steps of any dtype, with a gradient that is summed in full precision."""
     if not x.dtype.is_floating:
-        return on_host(forward)(x, step, *layout)
-    return Op(forward, lambda g, x, step, *layout: _pack(g, *layout))(x, layout=(step, *layout))
+        return on_host(take)(x, sources)
+    return Op(take, _put_back)(x, layout=(sources,))
+
+
+def _put_back(g: tf.Tensor, x: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
+    return tf.cast(scatter_sum(widened(g), sources, tf.shape(x)[0] + 1)[:-1], x.dtype)

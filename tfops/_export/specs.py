@@ -6,11 +6,10 @@ import keras
 import tensorflow as tf
 
 from tfops._keras.padding_values import padding_values
-from tfops._keras.quirks.building import built_shape
-from tfops._keras.quirks.sublayers import walk
 from tfops._keras.shapes import last_open_axis
 from tfops._keras.sources import makes_mask
 from tfops._keras.stored import refuse
+from tfops._keras.sublayers import built_shape, walk
 
 
 def input_specs(model: keras.Model) -> tuple[Any, list[str] | None]:

@@ -5,8 +5,8 @@ import inspect
 import keras
 from keras import layers
 
-from tfops._keras.quirks.copying import is_graph
 from tfops._keras.shapes import is_ragged
+from tfops._keras.sublayers import is_graph
 from tfops._keras.wrapper import unwrapped
 
 # Layers that read a whole sequence, and respect a mask.

@@ -1,5 +1,6 @@
 """What every layer and loss shares."""
 
+import enum
 import inspect
 import itertools
 from typing import Any
@@ -7,17 +8,79 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import mode
-from tfops._core.indexing import on_host
+from tfops._core.indexing import on_host, widened
 from tfops._core.packing import Packing, SparePacking, as_rows
-from tfops._core.precision import widened
-from tfops._keras.forms import KnowsForm
-from tfops._keras.quirks.activity import OwnActivityLoss
-from tfops._keras.quirks.masks import mask_keywords, mask_of
-from tfops._keras.shapes import is_ragged
+from tfops._core.rows import is_compiled_whole
+from tfops._keras.private import OwnActivityLoss, mask_keywords, mask_of, upstream
+from tfops._keras.shapes import comes_later, is_ragged, is_tensor
+from tfops._keras.sources import makes_mask
 from tfops._keras.stepwise import ignores_zeros
+from tfops._keras.sublayers import walk
 
 register = keras.saving.register_keras_serializable(package="tfops")
+# What reads and writes an argument, by the last word of its name.
+_MODULES = {
+    "activation": keras.activations,
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+# Telling from its calls whether a layer will get ragged or padded batches.
+#
+# Keras decides in `compile` whether XLA gets the whole model, and has often made only symbolic
+# calls by then. Their tensors lose the flag `ragged` after most layers, so a padded batch needs a
+# sign too.
+
+
+class Form(enum.IntEnum):
+    """What is known of a layer's input. A higher value overrides a lower one."""
+
+    UNKNOWN = 0
+    PADDED = 1  # there is a mask, or a fixed number of steps
+    RAGGED = 2  # some tensor is, or was computed from one that is
+
+
+class KnowsForm(keras.Layer):
+    """A layer that keeps the highest `Form` of its calls."""
+
+    _form = Form.UNKNOWN
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().__call__(*args, **kwargs)
+        if self._form is not Form.RAGGED:
+            self._read_form(list(filter(is_tensor, keras.tree.flatten((args, kwargs)))), kwargs)
+        return outputs
+
+    def _form_changed(self) -> None:
+        pass
+
+    def _read_form(self, tensors: list[Any], kwargs: dict[str, Any]) -> None:
+        symbolic = list(filter(comes_later, tensors))
+        before, operations = upstream(symbolic, stop=lambda x: isinstance(x, KnowsForm))
+        holders = [x for x in operations if isinstance(x, keras.Layer)] + [self] * bool(symbolic)
+        layers = [x for holder in holders for _, x in walk(holder)]
+        form = max(x._form for x in [self, *operations] if isinstance(x, KnowsForm))
+        if any(map(is_ragged, tensors + before)):
+            form = Form.RAGGED
+        elif form is Form.UNKNOWN:
+            masked = any(mask_of(x) is not None for x in before)
+            masked = masked or any(map(makes_mask, layers))
+            form = Form.PADDED if masked or _is_padded(tensors, kwargs) else form
+        # Tell layers in wrappers and inner models too: their inputs have no history to read.
+        for layer in [self, *layers]:
+            if isinstance(layer, KnowsForm) and form > layer._form:
+                layer._form = form
+                layer._form_changed()
+
+
+def _is_padded(tensors: list[Any], kwargs: dict[str, Any]) -> bool:
+    if all(None not in tuple(x.shape)[1:] for x in tensors):
+        return True
+    masks = [x for name, x in kwargs.items() if name.endswith("mask")]
+    masks += [mask_of(x) for x in tensors if not comes_later(x)]
+    return any(map(is_tensor, keras.tree.flatten(masks)))
 
 
 def check_backend(owner: object) -> None:
@@ -33,6 +96,7 @@ class BaseLayer(OwnActivityLoss, KnowsForm):
     """Gives a layer its config, and an activity loss that covers the real steps alone."""
 
     _arguments: tuple[str, ...] = ()  # the attributes that go into the config as they are
+    _objects: tuple[str, ...] = ()  # and those that `_keep` has set
     _over_steps = False  # if false, leave the activity loss of dense outputs to Keras
     _has_steps: tuple[bool, ...] = (True,)  # for each output, whether it has an axis of steps
 
@@ -89,8 +153,21 @@ class BaseLayer(OwnActivityLoss, KnowsForm):
             losses.append(tf.math.divide_no_nan(loss, tf.cast(rows, loss.dtype)))
         return losses
 
+    def _keep(self, **objects: Any) -> None:
+        """Set attributes to activations, initializers, regularizers and constraints."""
+        self._objects = (*self._objects, *objects)
+        for name, value in objects.items():
+            setattr(self, name, _MODULES[name.split("_")[-1]].get(value))
+
+    def _weight(self, name: str, shape: Any, prefix: str = "", **options: Any) -> keras.Variable:
+        """Add a weight, with the initializer, regularizer and constraint of its name or prefix."""
+        kinds = ("initializer", "regularizer", "constraint")
+        own = {kind: getattr(self, f"{prefix or name}_{kind}") for kind in kinds}
+        return self.add_weight(name=name, shape=shape, **own | options)
+
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **{name: getattr(self, name) for name in self._arguments}}
+        objects = {x: _MODULES[x.split("_")[-1]].serialize(getattr(self, x)) for x in self._objects}
+        return super().get_config() | {x: getattr(self, x) for x in self._arguments} | objects
 
 
 def _real_values(y: Any, mask: Any, has_steps: bool, allow_zeros: bool) -> tf.Tensor:
@@ -100,5 +177,5 @@ def _real_values(y: Any, mask: Any, has_steps: bool, allow_zeros: bool) -> tf.Te
     values = as_rows(values).values if padded else values
     if mask is None:
         return values
-    packing = SparePacking if allow_zeros and mode.current().inside_xla else Packing
+    packing = SparePacking if allow_zeros and is_compiled_whole() else Packing
     return packing(on_host(tf.cast)(mask, tf.bool)).pack(values)

@@ -12,17 +12,14 @@ import tensorflow as tf
 
 from tfops._core import mode
 from tfops._core.indexing import with_shape
-from tfops._keras.quirks.copying import is_plain_graph
-from tfops._keras.quirks.history import Call, attached_mask, in_order, replay
-from tfops._keras.quirks.masks import with_mask
-from tfops._keras.quirks.sublayers import walk
-from tfops._ops.bias import add_bias
+from tfops._core.sums import add_bias
+from tfops._keras.private import Call, in_order, mask_of, replay, with_mask
+from tfops._keras.sublayers import is_plain_graph, walk
 
 
 def call_on_steps(layer: keras.Layer, inputs: Any, passed: dict[str, Any]) -> Any:
     """`layer(inputs, **passed)`."""
-    now = mode.current()
-    if now.gpu or now.inside_xla or not any(_at_risk(x) for _, x in walk(layer)):
+    if not design(layer):
         return layer(inputs, **passed)
     if _at_risk(layer):
         return _dense(layer, inputs)
@@ -39,6 +36,12 @@ def call_on_steps(layer: keras.Layer, inputs: Any, passed: dict[str, Any]) -> An
     return replay(layer, keras.tree.flatten(inputs), step, lambda x, y: tf.cast(x, y.dtype))[0]
 
 
+def design(layer: keras.Layer) -> bool:
+    """Whether tfops must add a bias itself. A GPU and XLA sum in float32 already."""
+    now = mode.current()
+    return not (now.gpu or now.inside_xla) and any(_at_risk(x) for _, x in walk(layer))
+
+
 def _at_risk(layer: Any) -> bool:
     if type(layer) is not keras.layers.Dense or layer.compute_dtype != "bfloat16":
         return False
@@ -51,4 +54,4 @@ def _dense(layer: keras.layers.Dense, x: tf.Tensor) -> tf.Tensor:
     product = tf.matmul(values, kernel)
     y = tf.reshape(add_bias(tf.reshape(product, [-1, layer.units]), bias), tf.shape(product))
     y = layer.activation(with_shape(y, product.shape))
-    return y if attached_mask(x) is None else with_mask(y, attached_mask(x))
+    return y if mask_of(x) is None else with_mask(y, mask_of(x))

@@ -12,11 +12,9 @@ from tfops._keras import stored
 from tfops._keras.arguments import Arguments
 from tfops._keras.following import Masked
 from tfops._keras.lost_masks import without_padding
-from tfops._keras.quirks.logits import logits_of, set_logits, with_logits
-from tfops._keras.quirks.masks import with_mask
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.quirks.substitution import Substitution
+from tfops._keras.private import Substitution, logits_of, set_logits, with_logits, with_mask
 from tfops._keras.shapes import is_ragged
+from tfops._keras.sublayers import walk
 
 RULE = (
     "`layer` isn't known to follow a mask, so it runs on the rows of each length by themselves, "

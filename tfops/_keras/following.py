@@ -9,16 +9,20 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from tfops._keras.quirks.copying import is_plain_graph
-from tfops._keras.quirks.history import Call, attached_mask, functional, replay
-from tfops._keras.quirks.logits import with_logits
-from tfops._keras.quirks.masks import fit_masks, mask_keywords
-from tfops._keras.quirks.signatures import takes_training
-from tfops._keras.quirks.sublayers import walk
+from tfops._keras.private import (
+    Call,
+    functional,
+    mask_keywords,
+    replay,
+    takes_training,
+    with_logits,
+)
 from tfops._keras.sources import ATTENTION, makes_mask, step_arguments, unwrapped_to_ours
 from tfops._keras.stepwise import activates_steps_alone, treats_steps_alone
+from tfops._keras.sublayers import is_plain_graph, walk
 
 Masked = tuple[Any, Any]  # a tensor, and its mask or None
+
 
 _TAKE_MASK = (
     *ATTENTION,
@@ -151,7 +155,6 @@ def run_with_masks(model: keras.Model, inputs: list[Masked], training: Any) -> A
                 masks = keras.tree.map_structure(mask_of, named.get(name))
                 if any(mask is not None for mask in keras.tree.flatten(masks)):
                     kwargs[key] = masks
-            fit_masks(operation, kwargs)
         if (
             isinstance(operation, keras.Layer)
             and takes_training(operation)
@@ -160,7 +163,7 @@ def run_with_masks(model: keras.Model, inputs: list[Masked], training: Any) -> A
             kwargs["training"] = training if kwargs.get("training") is None else kwargs["training"]
         outputs = keras.tree.flatten(operation(*args, **kwargs))
         if _is_ours(operation):  # which may change the steps
-            return [(y, attached_mask(y)) for y in outputs]
+            return [(y, mask_of(y)) for y in outputs]
         return list(zip(outputs, _output_masks(call, mask_of), strict=True))
 
     outputs = [y for y, _ in replay(model, inputs, step, enter)]

@@ -9,14 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._keras.quirks.callers import arguments_of
-from tfops._keras.quirks.copying import is_plain_graph
-from tfops._keras.quirks.history import attached_mask, only_finds_shapes, outermost
-from tfops._keras.quirks.sublayers import sublayers
+from tfops._keras.private import arguments_of, mask_of, only_finds_shapes, outermost
 from tfops._keras.sources import Source, source_in_trace, sources_in_model, spoilt_in_trace
 from tfops._keras.stored import refuse
+from tfops._keras.sublayers import is_plain_graph, sublayers
 
 Sources = dict[tuple[int, int], Source | None]
+
 
 # What is known of the layers in each model that has been called.
 _IN_MODELS: weakref.WeakKeyDictionary[keras.Layer, Sources] = weakref.WeakKeyDictionary()
@@ -59,7 +58,7 @@ def check_predictions(scorer: Any, y_pred: tf.Tensor) -> None:
         if y is y_pred:
             source = _known_of(given["self"]).get((id(given["self"]), position))
     with _using({(id(scorer), 0): source}):
-        check_mask(scorer, 0, y_pred, attached_mask(y_pred))
+        check_mask(scorer, 0, y_pred, mask_of(y_pred))
 
 
 def _known_of(model: keras.Layer) -> Sources:
@@ -87,7 +86,7 @@ def lost_source(layer: Any, position: int, x: Any, mask: Any) -> Source | None:
         return source or source_in_trace(x)
     if source and source.spoilt:
         return source
-    return spoilt_in_trace(mask) if mask is attached_mask(x) else None
+    return spoilt_in_trace(mask) if mask is mask_of(x) else None
 
 
 def check_mask(layer: Any, position: int, x: Any, mask: Any) -> None:

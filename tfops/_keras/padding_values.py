@@ -5,10 +5,9 @@ from typing import Any
 
 import keras
 
-from tfops._keras.quirks.copying import is_graph
-from tfops._keras.quirks.history import Call, replay
-from tfops._keras.quirks.sublayers import walk
+from tfops._keras.private import Call, replay
 from tfops._keras.sources import step_arguments, unwrapped_to_ours
+from tfops._keras.sublayers import is_graph, walk
 
 # Their second input holds indices, in which -1 stands for nothing.
 _INDEXED = ("SequenceGather", "SequenceNest")

@@ -43,3 +43,11 @@ def split_shape(shape: Shape) -> tuple[Shape, Shape]:
 def is_nested(x: Any) -> bool:
     """Whether the symbolic batch `x` has ragged rows of rows."""
     return is_ragged(x) and last_open_axis(x.shape) > 1
+
+
+def comes_later(x: Any) -> bool:
+    """Whether a mask made from `x` can be left out for now, since `x` is symbolic.
+
+    With no symbolic mask, later layers take theirs from the real tensor when it arrives.
+    """
+    return isinstance(x, keras.KerasTensor)

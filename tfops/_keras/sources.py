@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfops._keras.quirks.history import Call, attached_mask, replay
+from tfops._keras.private import Call, mask_of, replay
 from tfops._keras.shapes import is_ragged, is_tensor, last_open_axis
 from tfops._keras.wrapper import unwrapped
 
@@ -59,7 +59,7 @@ def sources_in_model(model: keras.Model) -> dict[tuple[int, int], Source | None]
             return [_through_operation(call, y, source_of) for y in call.outputs]
         masks = keras.tree.flatten(call.kwargs.get("mask")) + [None] * len(given)
         sources = [
-            source_of(x) if mask is None or mask is attached_mask(x) else None
+            source_of(x) if mask is None or mask is mask_of(x) else None
             for x, mask in zip(given, masks, strict=False)
         ]
         for position, source in enumerate(sources):
@@ -116,7 +116,7 @@ def _through_operation(call: Call, y: Any, source_of: Callable[[Any], Any]) -> S
     ]
     joins = isinstance(operation, keras.layers.Concatenate) and operation.axis % len(y.shape) > 1
     if kept and joins:
-        masked = {attached_mask(x) is not None for x in inputs}
+        masked = {mask_of(x) is not None for x in inputs}
         if len(kept) < len(inputs) or len(masked) > 1:
             return kept[0]._replace(spoilt=True)
     return max(kept, key=lambda source: source.spoilt, default=None)
@@ -169,7 +169,7 @@ def _traced_step(y: tf.Tensor) -> tuple[Source | None, list[tf.Tensor]]:
         return Source(name, ragged=True), []
     if op.type == "Reshape" and (source := getattr(op.inputs[0], "_tfops_source", None)):
         return source, []
-    if (mask := attached_mask(y)) is not None and mask.shape.rank == 2:
+    if (mask := mask_of(y)) is not None and mask.shape.rank == 2:
         return Source(name, steps=mask.shape[1]), []
     if hasattr(y, "_tfops_source"):
         return (y._tfops_source if y.shape.rank != 2 else None), []

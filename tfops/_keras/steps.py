@@ -4,12 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfops._core import checks, mode
+from tfops._core import checks
 from tfops._core.indexing import on_host, pad_to, with_shape
 from tfops._core.packing import Packing, SparePacking, as_padded, as_rows
-from tfops._core.rows import checked_splits, innermost_splits
-from tfops._core.spare_row import with_spare_row
-from tfops._keras.quirks.logits import with_logits
+from tfops._core.rows import checked_splits, innermost_splits, is_compiled_whole, with_spare_row
+from tfops._keras.private import with_logits
 
 
 class Steps:
@@ -31,7 +30,7 @@ class Steps:
                 f"The input must have shape [rows, steps, ...]. Received: shape {inputs.shape}"
             )
         self.inputs, self.mask = inputs, mask
-        self.spare = keep_shapes and self.padded and mode.current().inside_xla
+        self.spare = keep_shapes and self.padded and is_compiled_whole()
         self._packing = None
         if mask is not None and not keep_masked:
             self._packing = (SparePacking if self.spare else Packing)(_checked_mask(inputs, mask))

@@ -10,9 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 from tfops._core.indexing import aligned
-from tfops._keras.quirks.copying import is_graph
-from tfops._keras.quirks.signatures import takes_training
-from tfops._keras.quirks.sublayers import walk
+from tfops._keras.private import takes_training
+from tfops._keras.sublayers import is_graph, walk
 
 _ALONE = {
     *(layers.Dense, layers.EinsumDense, layers.Embedding, layers.Identity, layers.InputLayer),

@@ -1,11 +1,10 @@
 """Refusals that a model from an older file is spared, so that it still computes what it did."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import tensorflow as tf
-
-from tfops._core.warn import warn
 
 T = TypeVar("T")
 KEY = "tfops_format"
@@ -28,9 +27,10 @@ def refuse(owner: Stored, message: str) -> None:
     """Raise `ValueError`. If `owner` has format 1, warn and return."""
     if owner._format > 1:
         raise ValueError(message)
-    warn(
+    warnings.warn(
         f"{message}. This model was saved before tfops 0.4.0, so it goes on as it did, and its "
-        "results may be wrong. Build the corrected model, and load the weights into it."
+        "results may be wrong. Build the corrected model, and load the weights into it.",
+        stacklevel=2,
     )
 
 

@@ -11,12 +11,17 @@ from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.packing import as_rows
 from tfops._keras import stored
-from tfops._keras.quirks.masks import comes_later, masks_of
-from tfops._keras.shapes import Shape, shapes_of
+from tfops._keras.private import masks_of
+from tfops._keras.shapes import Shape, comes_later, shapes_of
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps
-from tfops._ops.tree.links import check_edge_set, node_mask
-from tfops._ops.tree.validation import PADDING_RULE, keep_numbering, only_padding
+from tfops.raw._tree.links import (
+    PADDING_RULE,
+    check_edge_set,
+    keep_numbering,
+    node_mask,
+    only_padding,
+)
 
 
 def as_matrix(initializer: Any) -> Any:

@@ -12,22 +12,22 @@ from tfops._core.packing import Packing, SparePacking, as_rows
 from tfops._core.rows import with_innermost
 from tfops._keras import stored
 from tfops._keras.advice import check_for_on_padded
-from tfops._keras.arguments import Arguments
+from tfops._keras.arguments import Arguments, Axis, must_stay_in_line, padded_arguments, second_axes
 from tfops._keras.base import register
 from tfops._keras.by_length import obstacle, run_by_length
 from tfops._keras.following import follows_mask, run_with_masks
-from tfops._keras.padded_arguments import must_stay_in_line, padded_arguments
-from tfops._keras.probing import Axis, second_axes
-from tfops._keras.quirks.building import finish_building, fully_built
-from tfops._keras.quirks.copying import is_plain_graph
-from tfops._keras.quirks.logits import with_logits
-from tfops._keras.quirks.masks import comes_later, masks_of
-from tfops._keras.quirks.patches import passing_masks
-from tfops._keras.quirks.signatures import take_signatures
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.shapes import Shape, is_nested, is_ragged, last_open_axis, split_shape
+from tfops._keras.private import masks_of, passing_masks, take_signatures, with_logits
+from tfops._keras.shapes import (
+    Shape,
+    comes_later,
+    is_nested,
+    is_ragged,
+    last_open_axis,
+    split_shape,
+)
 from tfops._keras.sources import step_arguments
 from tfops._keras.step_layer import StepLayer
+from tfops._keras.sublayers import finish_building, fully_built, is_plain_graph, walk
 from tfops._keras.wrapper import Proxy, check_layer, unwrapped
 
 

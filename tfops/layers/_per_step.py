@@ -8,24 +8,18 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import beside, first_rows, on_host, pad_to, sizes
-from tfops._core.row_checks import spoiled_if
-from tfops._core.spare_row import real_slots, with_stand_ins
+from tfops._core.rows import real_slots, spoiled_if, with_stand_ins
 from tfops._keras import stored
 from tfops._keras.advice import check_for_per_step
 from tfops._keras.base import register
 from tfops._keras.bias_sums import call_on_steps
-from tfops._keras.quirks.building import build_by_call
-from tfops._keras.quirks.history import attached_mask
-from tfops._keras.quirks.logits import with_logits
-from tfops._keras.quirks.masks import comes_later, masks_of, with_mask
-from tfops._keras.quirks.signatures import takes_training
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.quirks.substitution import OnlyIf
-from tfops._keras.shapes import Shape, is_ragged, split_shape
+from tfops._keras.private import OnlyIf, mask_of, masks_of, takes_training, with_logits, with_mask
+from tfops._keras.shapes import Shape, comes_later, is_ragged, split_shape
 from tfops._keras.sources import makes_mask
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps, within_steps
 from tfops._keras.stepwise import call_with_step_mask, takes_step_mask, treats_steps_alone
+from tfops._keras.sublayers import build_by_call, walk
 from tfops._keras.wrapper import Wrapper, check_layer
 
 _NO_STATISTICS = (
@@ -76,7 +70,7 @@ class PerStep(Wrapper, StepLayer):
                 f"Received: {len(args)} positional arguments"
             )
         given = keras.tree.flatten(args[0] if args else kwargs["inputs"])
-        masks = list(map(attached_mask, given))
+        masks = list(map(mask_of, given))
         # A symbolic input may get its mask only when it is real.
         unsure = comes_later(given[0]) and masks[0] is None
         if len(given) > 1 and (unsure or any(mask is not masks[0] for mask in masks)):
@@ -108,7 +102,6 @@ class PerStep(Wrapper, StepLayer):
         steps = self._steps(first, mask)
         others = [steps.select(checks.same_steps("inputs", x, first, "the first")) for x in others]
         flat = [x.flat_values for x in (steps.rows, *others)]
-        # Keras passes `training` down by itself, but not in version 3.9's `stateless_call`.
         passed = {"training": training} if training is not None and self._takes_training else {}
         made: list[tf.Tensor] = []
 
@@ -117,7 +110,7 @@ class PerStep(Wrapper, StepLayer):
                 fitted = pad_to(inner_mask, tf.shape(flat[0])[0], 0, True)
                 flat = [with_mask(tf.identity(x), fitted) for x in flat]
             outputs = call_on_steps(self.layer, keras.tree.pack_sequence_as(inputs, flat), passed)
-            made.append(attached_mask(self._one(outputs)))
+            made.append(mask_of(self._one(outputs)))
             return outputs
 
         real = real_slots(steps.rows) if steps.spare else None

@@ -10,7 +10,7 @@ from tfops._keras.base import register
 from tfops._keras.shapes import Shape, split_shape
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps, within_steps
-from tfops._ops.reshape import check_shape, infer_sizes
+from tfops.raw._reshape import check_shape, infer_sizes
 
 
 @register

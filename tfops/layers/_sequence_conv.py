@@ -7,11 +7,11 @@ import keras
 from tfops import raw
 from tfops._core import mode
 from tfops._keras.base import register
-from tfops._keras.conv_layer import ConvLayer
-from tfops._keras.quirks.masks import masks_of
+from tfops._keras.filter_layer import ConvLayer
+from tfops._keras.private import masks_of
 from tfops._keras.shapes import Shape, is_nested, is_ragged
-from tfops._keras.window_layer import WindowLayer
-from tfops._ops.conv.streaming import check_streams
+from tfops._keras.step_layer import WindowLayer
+from tfops.raw._conv.conv import check_streams
 
 
 @register

@@ -7,10 +7,10 @@ import tensorflow as tf
 from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
-from tfops._keras.conv_layer import ConvLayer
+from tfops._keras.filter_layer import ConvLayer
 from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import RowLayer
-from tfops._ops.pool import POOL_TYPES
+from tfops.raw._sequence_pool import POOL_TYPES
 
 
 @register

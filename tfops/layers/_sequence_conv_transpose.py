@@ -8,10 +8,9 @@ from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
-from tfops._keras.pair_layer import GrowingLayer, is_pair
 from tfops._keras.shapes import Shape
-from tfops._keras.window_layer import single
-from tfops._ops.window import check_window
+from tfops._keras.step_layer import GrowingLayer, is_pair, single
+from tfops.raw._windows import check_window
 
 
 @register
@@ -39,7 +38,7 @@ class SequenceConvTranspose(FilterLayer, GrowingLayer):
     array([5, 0, 2])
     """
 
-    _arguments = ("filters", "kernel_size", "strides", "dilation_rate")
+    _arguments = ("filters", "kernel_size", "strides", "dilation_rate", "use_bias")
     _output_axes = (1,)
 
     def __init__(

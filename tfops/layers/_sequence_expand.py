@@ -10,7 +10,7 @@ from tfops import raw
 from tfops._core import checks
 from tfops._core.rows import outer_rows
 from tfops._keras.base import register
-from tfops._keras.quirks.masks import masks_of
+from tfops._keras.private import masks_of
 from tfops._keras.shapes import Shape, is_ragged, shapes_of, split_shape
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._keras.base import register
-from tfops._keras.pair_layer import PairLayer
+from tfops._keras.step_layer import PairLayer
 
 
 @register

@@ -7,17 +7,11 @@ import tensorflow as tf
 
 from tfops import raw
 from tfops._core import checks
-from tfops._core.precision import accumulator
+from tfops._core.indexing import accumulator
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import StepLayer
-from tfops._ops.group_norm import count_groups
-
-_KINDS = {
-    "initializer": keras.initializers,
-    "regularizer": keras.regularizers,
-    "constraint": keras.constraints,
-}
+from tfops.raw._sequence_group_norm import count_groups
 
 
 @register
@@ -60,22 +54,15 @@ class SequenceGroupNorm(StepLayer):
         self.groups = -1 if groups == -1 else checks.integer("groups", groups, 1)
         self.epsilon = checks.magnitude("epsilon", epsilon, allow_zero=False)
         self.center, self.scale = center, scale
-        self.beta_initializer = keras.initializers.get(beta_initializer)
-        self.gamma_initializer = keras.initializers.get(gamma_initializer)
-        self.beta_regularizer = keras.regularizers.get(beta_regularizer)
-        self.gamma_regularizer = keras.regularizers.get(gamma_regularizer)
-        self.beta_constraint = keras.constraints.get(beta_constraint)
-        self.gamma_constraint = keras.constraints.get(gamma_constraint)
+        self._keep(beta_initializer=beta_initializer, gamma_initializer=gamma_initializer)
+        self._keep(beta_regularizer=beta_regularizer, gamma_regularizer=gamma_regularizer)
+        self._keep(beta_constraint=beta_constraint, gamma_constraint=gamma_constraint)
 
     def build(self, input_shape: Shape) -> None:
         self._channels = self.compute_output_shape(input_shape)[-1]
-
-        def add(name: str) -> keras.Variable:
-            options = {kind: getattr(self, f"{name}_{kind}") for kind in _KINDS}
-            return self.add_weight(name=name, shape=(self._channels,), autocast=False, **options)
-
-        self.gamma = add("gamma") if self.scale else None
-        self.beta = add("beta") if self.center else None
+        shape = (self._channels,)
+        self.gamma = self._weight("gamma", shape, autocast=False) if self.scale else None
+        self.beta = self._weight("beta", shape, autocast=False) if self.center else None
 
     def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
         self._features(rows.shape, self._channels)
@@ -92,10 +79,3 @@ class SequenceGroupNorm(StepLayer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         count_groups(self.groups, self._features(input_shape))
         return tuple(input_shape)
-
-    def get_config(self) -> dict[str, Any]:
-        names = {
-            f"{x}_{kind}": module for x in ("beta", "gamma") for kind, module in _KINDS.items()
-        }
-        own = {name: module.serialize(getattr(self, name)) for name, module in names.items()}
-        return {**super().get_config(), **own}

@@ -12,12 +12,11 @@ from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._keras import stored
 from tfops._keras.base import register
-from tfops._keras.pair_layer import is_pair
-from tfops._keras.quirks.masks import masks_of
+from tfops._keras.private import masks_of
 from tfops._keras.shapes import Shape, shapes_of, split_shape
-from tfops._keras.step_layer import RowLayer
+from tfops._keras.step_layer import RowLayer, is_pair
 from tfops._keras.steps import Steps
-from tfops._ops.picking import NEST_RULE
+from tfops.raw._sequence_nest import NEST_RULE
 
 
 @register

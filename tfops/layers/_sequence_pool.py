@@ -9,7 +9,7 @@ from tfops._core import checks
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape, split_shape
 from tfops._keras.step_layer import RowLayer
-from tfops._ops.pool import POOL_TYPES
+from tfops.raw._sequence_pool import POOL_TYPES
 
 
 @register

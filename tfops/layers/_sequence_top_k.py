@@ -9,11 +9,11 @@ from tfops._core import checks
 from tfops._core.indexing import on_host, with_shape
 from tfops._core.rows import innermost_splits, lengths_of
 from tfops._keras.base import register
-from tfops._keras.quirks.masks import with_mask
+from tfops._keras.private import with_mask
 from tfops._keras.shapes import Shape, split_shape
 from tfops._keras.step_layer import RowLayer
 from tfops._keras.steps import Steps
-from tfops._ops.top_k import MAX_K
+from tfops.raw._sequence_top_k import MAX_K
 
 
 @register

@@ -7,9 +7,8 @@ import tensorflow as tf
 from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
-from tfops._keras.pair_layer import GrowingLayer
-from tfops._keras.window_layer import single
-from tfops._ops.window import MAX_REACH
+from tfops._keras.step_layer import GrowingLayer, single
+from tfops.raw._windows import MAX_REACH
 
 
 @register

@@ -8,8 +8,8 @@ from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape, split_shape
-from tfops._keras.window_layer import WindowLayer, single
-from tfops._ops.window_pool import POOL_TYPES, check_pool_window
+from tfops._keras.step_layer import WindowLayer, single
+from tfops.raw._sequence_window_pool import POOL_TYPES, check_pool_window
 
 
 @register

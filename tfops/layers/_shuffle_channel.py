@@ -8,7 +8,7 @@ from tfops import raw
 from tfops._core import checks, mode
 from tfops._keras.base import BaseLayer, register
 from tfops._keras.shapes import Shape, is_ragged
-from tfops._ops.shuffle import DATA_FORMATS, channel_axis
+from tfops.raw._shuffle_channel import DATA_FORMATS, channel_axis
 
 
 @register

@@ -10,33 +10,40 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.precision import accumulator
+from tfops._core.indexing import accumulator
 from tfops._keras.base import BaseLayer, register
-from tfops._keras.quirks.building import (
-    built_shape,
-    finish_building,
-    fully_built,
-    weights_have_values,
+from tfops._keras.private import (
+    CellWrapper,
+    Enclosing,
+    Substitution,
+    never_remat,
+    pass_for_cell,
+    take_signatures,
+    takes_training,
+    without_remat,
 )
-from tfops._keras.quirks.cells import CellWrapper, pass_for_cell
-from tfops._keras.quirks.enclosing import Enclosing
-from tfops._keras.quirks.patches import is_rematerialised, without_remat
-from tfops._keras.quirks.signatures import take_signatures, takes_training
-from tfops._keras.quirks.sublayers import walk
-from tfops._keras.quirks.substitution import Substitution
 from tfops._keras.shapes import symbolic
-from tfops._keras.spectral.maps import ConvolutionMap, LinearMap, linear_maps
-from tfops._keras.spectral.targets import (
+from tfops._keras.spectral import (
+    ConvolutionMap,
+    LinearMap,
     Normalising,
     Target,
     check_not_quantised,
     find_targets,
+    linear_maps,
     short_names,
 )
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.stepwise import ignores_zeros
+from tfops._keras.sublayers import (
+    built_shape,
+    finish_building,
+    fully_built,
+    walk,
+    weights_have_values,
+)
 from tfops._keras.wrapper import check_layer
-from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, check_tolerance
+from tfops.raw._spectral.power_iteration import MAX_ITERATIONS, check_tolerance
 
 # The first gain of a weight of zeros. At 0 it would never learn. At 1, the first update would take
 # the weight's norm from 0 to 1, however small the learning rate.
@@ -118,8 +125,7 @@ class SpectralNorm(Normalising, Enclosing, BaseLayer, CellWrapper):
         self._enclose(layer)
         self._over_steps = isinstance(layer, StepLayer)
         self._own_supports_jit = not self._over_steps or ignores_zeros(self.activity_regularizer)
-        if is_rematerialised(self):  # a second run would advance `u` and `v` again
-            self._remat_mode = None
+        never_remat(self)  # a second run would advance `u` and `v` again
         if power_iterations is not None:
             power_iterations = checks.integer(
                 "power_iterations", power_iterations, 1, MAX_ITERATIONS

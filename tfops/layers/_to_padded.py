@@ -10,8 +10,8 @@ from tfops._core import checks
 from tfops._core.packing import pad_rows, padding_mask
 from tfops._core.rows import with_innermost
 from tfops._keras.base import register
-from tfops._keras.quirks.masks import comes_later, with_mask
-from tfops._keras.shapes import Shape, split_shape
+from tfops._keras.private import with_mask
+from tfops._keras.shapes import Shape, comes_later, split_shape
 from tfops._keras.step_layer import RowLayer
 
 

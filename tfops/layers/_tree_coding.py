@@ -32,7 +32,7 @@ class TreeCoding(TreeLayer, FilterLayer):
     TensorShape([2, None, 8])
     """
 
-    _arguments = ("validate",)
+    _arguments = ("validate", "use_bias")
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from tfops._keras.base import register
 from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.shapes import Shape
 from tfops._keras.tree_layer import TreeLayer, as_matrix
-from tfops._ops.tree.conv import check_options
+from tfops.raw._tree.conv import check_options
 
 
 @register
@@ -41,7 +41,7 @@ class TreeConv(TreeLayer, FilterLayer):
     TensorShape([2, None, 16])
     """
 
-    _arguments = ("units", "num_filters", "max_depth", "coefficients", "validate")
+    _arguments = ("units", "num_filters", "max_depth", "coefficients", "validate", "use_bias")
 
     def __init__(
         self,

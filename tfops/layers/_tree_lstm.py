@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfops import raw
@@ -11,13 +10,6 @@ from tfops._core import checks
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape
 from tfops._keras.tree_layer import TreeLayer
-
-_WEIGHTS = ("kernel", "recurrent", "bias")
-_SETTINGS = {
-    "initializer": keras.initializers,
-    "regularizer": keras.regularizers,
-    "constraint": keras.constraints,
-}
 
 
 @register
@@ -73,28 +65,26 @@ class TreeLSTM(TreeLayer):
         self.validate = validate
         self.use_bias = use_bias
         self.unit_forget_bias = unit_forget_bias
-        self.kernel_initializer = keras.initializers.get(kernel_initializer)
-        self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
-        self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
-        self.recurrent_regularizer = keras.regularizers.get(recurrent_regularizer)
-        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
-        self.kernel_constraint = keras.constraints.get(kernel_constraint)
-        self.recurrent_constraint = keras.constraints.get(recurrent_constraint)
-        self.bias_constraint = keras.constraints.get(bias_constraint)
+        self._keep(
+            kernel_initializer=kernel_initializer,
+            recurrent_initializer=recurrent_initializer,
+            bias_initializer=bias_initializer,
+            kernel_regularizer=kernel_regularizer,
+            recurrent_regularizer=recurrent_regularizer,
+            bias_regularizer=bias_regularizer,
+            kernel_constraint=kernel_constraint,
+            recurrent_constraint=recurrent_constraint,
+            bias_constraint=bias_constraint,
+        )
 
     def build(self, input_shape: Sequence[Shape]) -> None:
         features, units, n = self._node_features(input_shape), self.units, self.branching or 1
-
-        def add(name: str, kind: str, shape: tuple[int, ...], **given: Any) -> keras.Variable:
-            settings = {key: getattr(self, f"{kind}_{key}") for key in _SETTINGS}
-            return self.add_weight(name=name, shape=shape, **settings | given)
-
-        self.kernel = add("kernel", "kernel", (features, 4 * units))
-        self.recurrent_kernel = add("recurrent_kernel", "recurrent", (n * units, (n + 3) * units))
+        self.kernel = self._weight("kernel", (features, 4 * units))
+        shape = (n * units, (n + 3) * units)
+        self.recurrent_kernel = self._weight("recurrent_kernel", shape, "recurrent")
         self.bias = None
         if self.use_bias:
-            self.bias = add("bias", "bias", (4 * units,), initializer=self._first_bias)
+            self.bias = self._weight("bias", (4 * units,), initializer=self._first_bias)
 
     def _first_bias(self, shape: tuple[int, ...], dtype: Any = None) -> tf.Tensor:
         bias = self.bias_initializer(shape, dtype=dtype)
@@ -116,10 +106,3 @@ class TreeLSTM(TreeLayer):
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         return (*super().compute_output_shape(input_shape)[:2], self.units)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            f"{kind}_{key}": module.serialize(getattr(self, f"{kind}_{key}"))
-            for kind in _WEIGHTS
-            for key, module in _SETTINGS.items()
-        }

@@ -11,7 +11,7 @@ from tfops._keras.base import register
 from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import RowLayer
 from tfops._keras.tree_layer import TreeLayer
-from tfops._ops.tree.pool import POOL_TYPES, check_top_fraction
+from tfops.raw._tree.pool import POOL_TYPES, check_top_fraction
 
 
 @register

@@ -1,13 +1,17 @@
 """A reshape that knows when it keeps the rows of a ragged batch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.tracing import no_autograph
-from tfops._ops.reshape import check_shape, reshape_rows
+from tfops._core.indexing import on_host
+from tfops._core.op import Op, no_autograph
+
+_RESHAPE = Op(tf.reshape, lambda g, x, target: tf.reshape(g, tf.shape(x)))
 
 
 @no_autograph
@@ -28,6 +32,74 @@ def reshape(x: Any, shape: Sequence[int]) -> tf.Tensor | tf.RaggedTensor:
     >>> tfops.raw.reshape(x, [-1, 2]).shape
     TensorShape([9, 2])
     """
-    if not isinstance(x, tf.RaggedTensor):
-        x = checks.dense("x", x)
-    return reshape_rows(x, check_shape("shape", shape))
+    is_ragged = isinstance(x, tf.RaggedTensor)
+    values, shape = (
+        checks.dense("x", x.flat_values if is_ragged else x),
+        check_shape("shape", shape),
+    )
+    sizes = infer_sizes("shape", shape, values.shape.as_list())
+    result = _RESHAPE(values, layout=(_target(values, shape, sizes),))
+    result.set_shape(sizes)
+    if is_ragged and (shape[0] == 0 or _same_step(values.shape.as_list(), sizes)):
+        return x.with_flat_values(result)
+    return result
+
+
+def check_shape(name: str, shape: Any) -> list[int]:
+    if isinstance(shape, np.ndarray):
+        shape = shape.tolist()
+    if not isinstance(shape, Sequence | tf.TensorShape) or isinstance(shape, str):
+        raise TypeError(f"`{name}` must be a list of integers. Received: {name}={shape!r}")
+    sizes = [checks.integer(f"{name}[{i}]", size, -1) for i, size in enumerate(shape)]
+    if not sizes or sizes.count(-1) > 1:
+        raise ValueError(
+            f"`{name}` must have at least one entry, and at most one -1. Received: {name}={sizes}"
+        )
+    return sizes
+
+
+def infer_sizes(name: str, shape: list[int], old: Sequence[int | None]) -> list[int | None]:
+    """The sizes that `shape` gives a tensor of shape `old`, as far as they are known."""
+    received = f"Received: {name}={shape} for shape {tuple(old)}"
+    if 0 in shape[len(old) :]:
+        raise ValueError(f"A 0 in `{name}` must have a dimension to copy. {received}")
+    # Copied dimensions cancel, whether or not they are known.
+    moved = [size for i, size in enumerate(old) if i >= len(shape) or shape[i] != 0]
+    known = math.prod(size for size in moved if size is not None)
+    given = math.prod(size for size in shape if size > 0)
+    if None in moved:
+        inferred, fits = None, -1 in shape or (known > 0 and given % known == 0)
+    else:
+        inferred, fits = known // given, known % given == 0 if -1 in shape else known == given
+    if not fits:
+        raise ValueError(f"`{name}` must keep the number of elements. {received}")
+    return [old[i] if size == 0 else inferred if size < 0 else size for i, size in enumerate(shape)]
+
+
+def _target(x: tf.Tensor, shape: list[int], sizes: list[int | None]) -> Any:
+    """`sizes`, with the unknown ones worked out and checked when the graph runs."""
+    if None not in sizes and x.shape.is_fully_defined():
+        return sizes
+    return _checked_target(tf.shape(x, tf.int64), shape)
+
+
+@on_host
+def _checked_target(old: tf.Tensor, shape: list[int]) -> tf.Tensor:
+    moved = [old[i] for i in range(old.shape[0]) if i >= len(shape) or shape[i] != 0]
+    count = math.prod(moved, start=tf.constant(1, tf.int64))
+    given = math.prod(size for size in shape if size > 0)
+    # From a constant target, the graph optimizer would infer the input and drop the check.
+    free = shape.index(-1 if -1 in shape else max(shape))
+    target = [old[i] if n == 0 else n for i, n in enumerate(shape)]
+    if shape[free]:
+        target[free] = count // given * abs(shape[free])
+    return checks.require(
+        tf.stack([tf.cast(size, tf.int32) for size in target]),
+        tf.equal(count % given, 0) if -1 in shape else tf.equal(count, given),
+        f"`shape` must keep the number of elements. Received: shape={shape} for shape {{}}",
+        old,
+    )
+
+
+def _same_step(old: list[Any], new: list[Any]) -> bool:
+    return None not in old[1:] + new[1:] and math.prod(old[1:]) == math.prod(new[1:])

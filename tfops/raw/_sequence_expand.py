@@ -1,13 +1,21 @@
-"""Repeating a row's vector at each of its steps."""
+"""Giving each step something of its row: the row's vector, or its own place in the row."""
 
 from typing import Any
 
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.rows import outer_rows
-from tfops._core.tracing import no_autograph
-from tfops._ops.expand import expand
+from tfops._core.indexing import on_host, widened
+from tfops._core.op import Op, no_autograph, one_call
+from tfops._core.rows import (
+    checked_splits,
+    innermost_splits,
+    outer_rows,
+    over_rows,
+    row_of,
+    slots_of,
+)
+from tfops._core.sums import row_sums
 
 
 @no_autograph
@@ -25,9 +33,49 @@ def sequence_expand(x: Any, y: tf.RaggedTensor) -> tf.RaggedTensor:
     [[1.0, 1.0], [], [3.0]]
     """
     if checks.ragged("y", y).ragged_rank > 1:
-        outer = outer_rows(y)
-        return expand(checks.same_steps("x", x, outer, "the outer rows of `y`").flat_values, y)
+        x = checks.same_steps("x", x, outer_rows(y), "the outer rows of `y`").flat_values
     x = checks.dense("x", x)
     if not x.shape.rank:
         raise ValueError(f"`x` must have shape [rows, features...]. Received: shape {x.shape}")
-    return expand(x, y)
+    return y.with_flat_values(_expand(x, y.flat_values, innermost_splits(y)))
+
+
+@one_call(1, 1, 1)
+def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    total = tf.shape(steps)[0]
+    splits = checked_splits("y", total, splits)
+    message = "`x` must have one entry for each row of the steps. Received: {} for {} rows"
+    splits = checks.same_sizes(splits, tf.shape(x)[0], tf.size(splits) - 1, message)
+    return to_steps(x, splits, row_of(splits, total))
+
+
+def to_steps(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    """Give each step the entry of `x` for its `row`."""
+    if not x.dtype.is_floating:
+        return on_host(tf.gather)(x, row)
+    return Op(lambda x, row, _: tf.gather(x, row), _backward)(x, layout=(row, splits))
+
+
+def _backward(g: tf.Tensor, x: tf.Tensor, row: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    return tf.cast(row_sums(widened(g), splits), x.dtype)
+
+
+@no_autograph
+def sequence_positions(x: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Each step's place in its innermost row, from 0.
+
+    Args:
+        x: `[rows, (steps), ...]`, or nested rows, of any dtype. Its values aren't read.
+
+    Returns:
+        `[rows, (steps)]`, int32.
+
+    >>> tfops.raw.sequence_positions(tf.ragged.constant([["a", "b"], [], ["c"]])).to_list()
+    [[0, 1], [], [0]]
+    """
+    return checks.ragged("x", x).with_flat_values(positions(x))
+
+
+@over_rows
+def positions(x: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    return slots_of(splits, tf.shape(x)[0]).step

@@ -1,13 +1,20 @@
-"""Group normalisation of each row of a ragged batch."""
+"""Group normalisation (Wu and He, 2018, arXiv:1803.08494) with the statistics of each row."""
 
 from typing import Any
 
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.precision import accumulator
-from tfops._core.tracing import no_autograph
-from tfops._ops.group_norm import count_groups, normalise
+from tfops._core.indexing import accumulator, widened, with_shape
+from tfops._core.op import Op, no_autograph
+from tfops._core.rows import as_matrix, over_rows, row_of, with_features
+from tfops._core.sums import add_bias
+from tfops.raw._sequence_expand import to_steps
+from tfops.raw._sequence_pool import pool_rows
+
+# Below this, the rounding error of a mean could pass for the spread of a row of equal values. So
+# the mean is taken off a second time.
+SMALL_EPSILON = 1e-6
 
 
 @no_autograph
@@ -42,16 +49,56 @@ def sequence_group_norm(
 
     def vector(name: str, value: Any, default: float) -> tf.Tensor:
         value = checks.dense(name, [default] * channels if value is None else value, wide)
-        value = checks.weights(name, value, wide if value.dtype == wide else x.dtype)
-        if value.shape != [channels]:
-            raise ValueError(
-                f"`{name}` must have shape [channels], here [{channels}]. "
-                f"Received: shape {value.shape}"
-            )
-        return value
+        dtype = wide if value.dtype == wide else x.dtype
+        return checks.shaped(name, value, dtype, [channels], "[channels]")
 
     weights = (vector("gamma", gamma, 1.0), vector("beta", beta, 0.0))
     epsilon = checks.magnitude("epsilon", epsilon, allow_zero=False)
     return x.with_flat_values(
         normalise(x, *weights, groups=count_groups(groups, channels), epsilon=epsilon)
     )
+
+
+def count_groups(groups: Any, channels: int) -> int:
+    count = channels if checks.integer("groups", groups, -1) == -1 else int(groups)
+    if not count or channels % count:
+        raise ValueError(
+            f"`groups` must divide the channels, or be -1. "
+            f"Received: groups={groups} for {channels} channels"
+        )
+    return count
+
+
+@over_rows
+def normalise(
+    x: tf.Tensor,
+    splits: tf.Tensor,
+    gamma: tf.Tensor,
+    beta: tf.Tensor,
+    *,
+    groups: int,
+    epsilon: float,
+) -> tf.Tensor:
+    """Any axes between the steps and the channels count towards the statistics too."""
+    values, row = widened(as_matrix(x)), row_of(splits, tf.shape(x)[0])
+    shape = (values.shape[1] // x.shape[-1], groups, x.shape[-1] // groups)
+    gamma, beta = (
+        tf.tile(widened(y), shape[:1]) if shape[0] > 1 else widened(y) for y in (gamma, beta)
+    )
+
+    def mean(y: tf.Tensor) -> tf.Tensor:
+        y = pool_rows(y, splits, pool_type="mean", pad_value="0.0")
+        return Op(_group_means, lambda g, _, shape: _group_means(g, shape=shape))(y, shape=shape)
+
+    centred = values - to_steps(mean(values), splits, row)
+    if epsilon < SMALL_EPSILON:
+        centred -= to_steps(mean(centred), splits, row)
+    scale = tf.math.rsqrt(mean(centred * centred) + epsilon) * gamma
+    y = add_bias(centred * to_steps(scale, splits, row), beta)
+    return with_features(tf.cast(y, x.dtype), x)
+
+
+def _group_means(x: tf.Tensor, *, shape: tuple[int, int, int]) -> tf.Tensor:
+    """Give each entry the mean of its group. This linear map is its own transpose."""
+    means = tf.reduce_mean(tf.reshape(x, [-1, *shape]), [1, 3], keepdims=True)
+    return with_shape(tf.reshape(tf.tile(means, [1, shape[0], 1, shape[2]]), tf.shape(x)), x.shape)

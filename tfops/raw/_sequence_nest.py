@@ -3,10 +3,20 @@
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host
-from tfops._core.rows import innermost_splits, with_innermost
-from tfops._core.tracing import no_autograph
-from tfops._ops.picking import check_ids, nest
+from tfops._core.indexing import on_host, scatter_sum
+from tfops._core.op import no_autograph, one_call
+from tfops._core.packing import Packing
+from tfops._core.rows import (
+    checked_splits,
+    innermost_splits,
+    require_none,
+    slots_of,
+    splits_of,
+    with_innermost,
+)
+from tfops.raw._sequence_gather import check_ids
+
+NEST_RULE = "`ids` must not repeat an id after a -1, which would join two words"
 
 
 @no_autograph
@@ -30,3 +40,54 @@ def sequence_nest(x: tf.RaggedTensor, ids: tf.RaggedTensor) -> tf.RaggedTensor:
     values, outer, inner = nest(x.flat_values, innermost_splits(x), ids)
     inner = on_host(tf.cast)(inner, x.row_splits.dtype)
     return with_innermost(x, tf.RaggedTensor.from_row_splits(values, inner, validate=False), outer)
+
+
+@one_call(1, 1, 1)
+def nest(x: tf.Tensor, splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
+    """The steps that are kept, and the splits of the outer and the inner rows."""
+    kept, *nested = _nested(checked_splits("x", tf.shape(x)[0], splits), ids)
+    return [Packing(kept).pack(x), *nested]
+
+
+@on_host
+def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
+    slots = slots_of(splits, tf.size(ids))
+    ids = require_none(
+        ids,
+        (ids < -1) | (ids >= checks.MAX_ROWS),
+        f"`ids` must be from 0 to {checks.MAX_ROWS - 1}, or -1 to drop a step. "
+        "Received: row {} has the id {}",
+        *(slots.row, ids),
+    )
+    ids, kept = tf.cast(ids, tf.int32), ids >= 0
+    # `before` is the number of kept steps before each step. `earlier` is a 0 followed by the ids of
+    # the kept steps.
+    before = splits_of(tf.cast(kept, tf.int32))
+    earlier = scatter_sum(
+        tf.maximum(ids, 0), before[1:] * tf.cast(kept, tf.int32), tf.size(ids) + 1
+    )
+    last = tf.where(
+        before[:-1] > tf.gather(before, slots.begin), tf.gather(earlier, before[:-1]), -1
+    )
+    ids = require_none(
+        ids,
+        kept & (ids < last),
+        "`ids` must never decrease within a row. Received: row {} has the id {} after {}",
+        *(slots.row, ids, last),
+    )
+    follows_dropped = tf.concat([[False], ~kept], 0)[:-1]
+    ids = require_none(
+        ids,
+        kept & follows_dropped & tf.equal(ids, last),
+        NEST_RULE + ". For a tokenizer's pair of texts, number the second text's words on from the "
+        "first's. Received: row {} has the id {} on both sides of one",
+        *(slots.row, ids),
+    )
+    # How far the id rises at each step. A row's rises add up to its last id plus 1.
+    rises = tf.where(kept, ids - last, 0)
+    count = tf.reduce_sum(tf.cast(rises, tf.int64))
+    message = f"`ids` must make at most {checks.MAX_ROWS} inner rows in all. Received: {{}}"
+    rises = checks.require(rises, count <= checks.MAX_ROWS, message, count)
+    opened, count = splits_of(rises), tf.reduce_sum(rises)
+    lengths = scatter_sum(tf.cast(kept, tf.int32), opened[1:], count + 1)[1:]
+    return [checks.after(rises, kept), tf.gather(opened, splits), splits_of(lengths)]

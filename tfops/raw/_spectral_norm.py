@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import sizes
-from tfops._core.precision import accumulator
-from tfops._core.tracing import no_autograph
-from tfops._ops.spectral import matrix
-from tfops._ops.spectral.operator import normalise as normalise_operator
-from tfops._ops.spectral.power_iteration import MAX_ITERATIONS, Iteration, check_tolerance
+from tfops._core.indexing import accumulator, sizes
+from tfops._core.op import no_autograph
+from tfops.raw._spectral.maps import normalise_matrix, normalise_operator, other_axes, sizes_of
+from tfops.raw._spectral.power_iteration import MAX_ITERATIONS, Iteration, check_tolerance
 
 
 class SpectralNormResult(NamedTuple):
@@ -78,8 +76,8 @@ def spectral_norm(
     if len(set(outputs)) < len(outputs):
         raise ValueError(f"`dim` must name distinct axes. Received: dim={dim} for rank {rank}")
     how = _check_iteration(power_iters, eps, adaptive, tolerance)
-    height = math.prod(matrix.sizes_of(weight, outputs))
-    width = math.prod(matrix.sizes_of(weight, matrix.other_axes(weight, outputs)))
+    height = math.prod(sizes_of(weight, outputs))
+    width = math.prod(sizes_of(weight, other_axes(weight, outputs)))
     groups = checks.integer("groups", groups, 1)
     if groups > 1 and (not isinstance(height, int) or height % groups):
         raise ValueError(
@@ -89,7 +87,7 @@ def spectral_norm(
     dtype, inputs = accumulator(weight.dtype), f"the axes of `weight` other than {dim}"
     u, left = _vector("u", u, height, f"axis {dim} of `weight`", dtype)
     v, right = _vector("v", v, groups * width, inputs + ", times `groups`" * (groups > 1), dtype)
-    results = matrix.normalise(weight, left, right, outputs, groups, how)
+    results = normalise_matrix(weight, left, right, outputs, groups, how)
     return _result(weight, u, v, max_norm, *results)
 
 

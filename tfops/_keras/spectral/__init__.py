@@ -1,1 +1,0 @@
-"""What SpectralNorm knows about the layers that it wraps."""

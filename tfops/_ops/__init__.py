@@ -1,1 +1,0 @@
-"""The maths of each op, on arguments that are already checked."""

@@ -1,1 +1,0 @@
-"""Tree-based convolution (Mou et al. 2016)."""

@@ -1,0 +1,1 @@
+"""Convolution over ragged rows: the ops in `conv` and `transpose`, and their designs."""

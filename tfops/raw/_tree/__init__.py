@@ -1,0 +1,1 @@
+"""The ops on trees, and the index work that they share."""

@@ -1,0 +1,162 @@
+"""Pooling the nodes of each tree, or of its parts."""
+
+import fractions
+from typing import Any
+
+import tensorflow as tf
+
+from tfops._core import checks
+from tfops._core.indexing import on_host, places_or_all, scatter_sum
+from tfops._core.op import no_autograph
+from tfops._core.packing import pick
+from tfops._core.rows import Slots, checked_splits, slots_of, splits_of, with_innermost
+from tfops.raw._sequence_pool import pool_rows
+from tfops.raw._tree.forest import Forest, ascending, depths_and_branches
+from tfops.raw._tree.inner import nan_where
+from tfops.raw._tree.links import check_trees, over_forest
+
+POOL_TYPES = ("max", "sum", "average", "mean", "sqrt", "root", "three_way")
+TOP, LEFT, RIGHT = range(3)
+# For each node: whether it is a member, and of which of its row's parts.
+Members = tuple[tf.Tensor, tf.Tensor | int]
+
+
+@no_autograph
+def tree_pool(
+    nodes: tf.RaggedTensor,
+    parents: Any,
+    pool_type: str = "max",
+    *,
+    top_fraction: float = 0.6,
+    pad_value: float = 0.0,
+    validate: bool = True,
+    edge_set: Any = None,
+) -> tf.Tensor:
+    """Reduce each tree or forest to one vector.
+
+    `"three_way"` is from Mou et al. (arXiv:1409.5718). The top holds the nodes whose depth, from 0,
+    is below `top_fraction` times the row's number of levels. A lower node is left if the root's
+    child that it comes under, or is, has the position `p <= 0.5`, and right if `p >= 0.5`.
+
+    Args:
+        nodes, parents, validate, edge_set: As for `ragged_tree_conv`, which defines `p`.
+        pool_type: `"max"`, `"sum"`, `"average"`, `"mean"` or `"sqrt"`, as for `sequence_pool`;
+            `"root"`, the mean of the roots; or `"three_way"`, the maxima of the top, the lower
+            left and the lower right, end to end.
+        top_fraction: From 0 to 1, for `"three_way"`.
+        pad_value: The result for an empty row or part.
+
+    Returns:
+        `[rows, features]`, or `[rows, 3 * features]` for `"three_way"`.
+
+    >>> nodes = tf.ragged.constant([[[1.0], [2.0], [3.0]]], ragged_rank=1)
+    >>> parents = tf.ragged.constant([[-1, 0, 0]])
+    >>> tfops.raw.tree_pool(nodes, parents, "three_way", top_fraction=0.5).numpy().tolist()
+    [[1.0, 2.0, 3.0]]
+    """
+    pooled = pool(
+        nodes,
+        check_trees(nodes, parents, edge_set),
+        pool_type=checks.choice("pool_type", pool_type, POOL_TYPES),
+        top_fraction=check_top_fraction(top_fraction),
+        pad_value=repr(checks.number("pad_value", pad_value)),
+        validate=bool(validate),
+    )
+    return with_innermost(nodes, pooled, None)
+
+
+def check_top_fraction(value: Any) -> float:
+    if not 0 <= checks.number("top_fraction", value) <= 1:
+        raise ValueError(f"`top_fraction` must be from 0 to 1. Received: top_fraction={value!r}")
+    return float(value)
+
+
+@over_forest
+def pool(
+    x: tf.Tensor,
+    splits: tf.Tensor,
+    forest: Forest,
+    *,
+    pool_type: str,
+    top_fraction: float,
+    pad_value: str,
+) -> tf.Tensor:
+    splits = checked_splits("nodes", tf.shape(x)[0], splits)
+    slots = slots_of(splits, tf.shape(x)[0])
+    rows, row = tf.size(splits) - 1, slots.row
+    if pool_type == "root":
+        pooled = _by_part(x, row, rows, [(_is_root(forest), 0)], 1, "average", pad_value)
+    elif pool_type == "three_way":
+        members = _three_ways(forest, slots, rows, top_fraction)
+        pooled = _by_part(x, row, rows, members, 3, "max", pad_value)
+    else:
+        pooled = pool_rows(x, splits, pool_type=pool_type, pad_value=pad_value)
+    return pooled + nan_where(_broken(forest, row, rows), x.dtype)[:, None]
+
+
+@on_host
+def _is_root(forest: Forest) -> tf.Tensor:
+    return tf.equal(forest.parent[:-1], tf.size(forest.parent) - 1)
+
+
+@on_host
+def _broken(forest: Forest, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """1 for each tree that failed validation, whose checks run before `forest.parent` is read."""
+    flags = tf.cast(forest.broken | (forest.parent < 0), tf.int32)[:-1]
+    return tf.minimum(scatter_sum(flags, row, rows + 1)[:-1], 1)
+
+
+@on_host
+def _three_ways(
+    forest: Forest, slots: Slots, rows: tf.Tensor, top_fraction: float
+) -> list[Members]:
+    """A node under the root's middle child is in both lower parts, so it is listed again."""
+    depth, branch = (y[:-1] for y in depths_and_branches(forest))
+    levels = _levels(depth, slots, rows)
+    # In integers, since 0.55 * 100 is above 55 in floats, and converters have no float64.
+    share = fractions.Fraction(top_fraction).limit_denominator(2**30)
+    top = tf.cast(depth, tf.int64) * share.denominator < tf.cast(levels, tf.int64) * share.numerator
+    gaps = tf.gather(forest.children, tf.gather(forest.parent, branch)) - 1
+    side = 2 * tf.gather(forest.rank, branch) - gaps  # has the sign of p - 0.5
+    lower = ~top & (depth > 0)
+    part = tf.where(top, TOP, tf.where(side > 0, RIGHT, LEFT))
+    return [(top | lower, part), (lower & tf.equal(side, 0), RIGHT)]
+
+
+def _levels(depth: tf.Tensor, slots: Slots, rows: tf.Tensor) -> tf.Tensor:
+    """For each node, the number of depths in its row. tf2onnx has no integer segment maximum."""
+    # Nodes on a cycle get an arbitrary depth, so clip it. Validation reports them.
+    marks = slots.begin + tf.minimum(depth, tf.maximum(slots.length - 1, 0))
+    met = tf.minimum(scatter_sum(tf.ones_like(marks), marks, tf.size(marks)), 1)
+    return tf.gather(scatter_sum(met, slots.row, rows + 1), slots.row)
+
+
+def _by_part(
+    x: tf.Tensor,
+    row: tf.Tensor,
+    rows: tf.Tensor,
+    members: list[Members],
+    parts: int,
+    pool_type: str,
+    pad_value: str,
+) -> tf.Tensor:
+    """Lay out the members of each part as a row of its own, and pool those."""
+    sources, splits = _grouped(row, rows, members, parts)
+    grouped = pick(x, sources)
+    pooled = pool_rows(grouped, splits, pool_type=pool_type, pad_value=pad_value)
+    return tf.reshape(pooled[:-1], [rows, parts * x.shape[1]])
+
+
+@on_host
+def _grouped(
+    row: tf.Tensor, rows: tf.Tensor, members: list[Members], parts: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The nodes by part, and the splits. Any listed node that isn't wanted goes to a last part."""
+    nodes, ids, total = [], [], tf.size(row)
+    for wanted, part in members:
+        listed = places_or_all(wanted)
+        nodes.append(tf.gather(tf.where(wanted, tf.range(total), total), listed))
+        ids.append(tf.gather(tf.where(wanted, row * parts + part, rows * parts), listed))
+    joined = tf.concat(ids, 0)
+    splits = splits_of(scatter_sum(tf.ones_like(joined), joined, rows * parts + 1))
+    return tf.gather(tf.concat(nodes, 0), ascending(joined)), splits

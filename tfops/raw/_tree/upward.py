@@ -1,0 +1,296 @@
+"""Running a recurrent cell up a forest, in the form of loop that suits where the graph will run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tfops._core import mode
+from tfops._core.indexing import ceil_div, on_host, pad_to, scatter_sum, sizes, with_shape
+from tfops._core.op import Op, Saving
+from tfops._core.rows import splits_of
+from tfops.raw._tree.forest import Forest, ascending, depths_and_branches
+from tfops.raw._tree.inner import nan_where, rearranged
+
+State = Sequence[tf.Tensor]  # each with a row for each node of a level; the first is the output
+PAGE = 256  # how many outputs `_in_pages` stores at a time
+
+
+class Children(NamedTuple):
+    """The nodes of the level below."""
+
+    state: State
+    parent: tf.Tensor  # each one's parent, as an index among this level's inner nodes
+    rank: tf.Tensor  # its place among its siblings
+
+
+class Cell(Protocol):
+    def zeros(self, nodes: Any) -> State:
+        """The state of that many nodes that add nothing to a parent."""
+
+    def of_leaves(self, leaves: tf.Tensor) -> State:
+        """The state of nodes with no children."""
+
+    def __call__(self, inner: tf.Tensor, leaves: tf.Tensor, children: Children) -> State:
+        """The state of a level, from the features of its inner nodes and of its leaves."""
+
+
+MakeCell = Callable[..., Cell]  # from the weights
+
+
+def pulled_back(function: Callable[..., Any], inputs: Any, upstream: Any) -> Any:
+    """The gradients of the `inputs` of `function`, from those of its outputs."""
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        outputs = function(*inputs)
+    return tape.gradient(outputs, inputs, upstream, unconnected_gradients="zero")
+
+
+def upward(make: MakeCell, x: tf.Tensor, forest: Forest, *weights: tf.Tensor) -> tf.Tensor:
+    """The cell's output at each node. Where checks can't raise, a rejected tree gives NaN."""
+    return design()(make, x, forest, *weights)
+
+
+def design() -> Callable[..., tf.Tensor]:
+    now = mode.current()
+    if now.inside_xla:
+        return in_fixed_shapes
+    if tf.executing_eagerly():
+        return _by_levels(lambda make, x, *w, levels: _eagerly(make(*w), x, levels))
+    if now.convertible:
+        return _by_levels(_convertibly)
+    return _by_levels(lambda make, x, *w, levels: _in_stacks(make(*w), x, levels))
+
+
+# Sorting a forest into levels, for a layer that goes up it from the leaves.
+#
+# A level is all the nodes of one depth, across the batch. Its children are exactly the level below,
+# so a round of the loop needs only the round before it. A loop over heights would take as many
+# rounds, but it would have to update a table of every node. TensorFlow's scatter copies such a
+# table each time on a CPU, and the ops that update it in place don't convert to LiteRT or ONNX.
+
+
+class Levels(NamedTuple):
+    """The nodes, sorted with the deepest level first, and in each level the inner nodes first."""
+
+    nodes: tf.Tensor  # the slot of each sorted node
+    places: tf.Tensor  # where each slot went
+    splits: tf.Tensor  # the bounds of each level's inner nodes, and then of its leaves
+    parent: tf.Tensor  # each sorted node's parent, as an index into the level above
+    rank: tf.Tensor  # its place among its siblings
+
+    @property
+    def depth(self) -> tf.Tensor:
+        """The number of levels."""
+        return tf.size(self.splits) // 2
+
+
+@on_host
+def sort_into_levels(forest: Forest) -> Levels:
+    total = tf.size(forest.parent) - 1
+    depth, branch = depths_and_branches(forest)
+    # A cycle that went unvalidated is taken apart into single nodes.
+    rooted = tf.equal(tf.gather(forest.parent, tf.gather(forest.parent, branch)), total)
+    depth = tf.where(rooted, depth, 0)
+    levels = tf.reduce_max(depth) + 1
+    level = levels - 1 - depth[:-1]
+    group = 2 * level + tf.cast(tf.equal(forest.children[:-1], 0), tf.int32)
+    nodes = ascending(group)
+    places = scatter_sum(tf.range(total), nodes, total)
+    splits = splits_of(scatter_sum(tf.ones_like(group), group, 2 * levels))
+    in_level = tf.pad(places - tf.gather(splits, 2 * level), [[0, 1]])
+    parent = tf.gather(in_level, tf.gather(forest.parent, nodes))
+    return Levels(nodes, places, splits, parent, tf.gather(forest.rank, nodes))
+
+
+def _by_levels(loop: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """Sort the nodes into levels for `loop`, and put its outputs back in their places."""
+
+    def run(make: MakeCell, x: tf.Tensor, forest: Forest, *weights: tf.Tensor) -> tf.Tensor:
+        levels = sort_into_levels(forest)
+        outputs = loop(make, rearranged(x, levels.nodes, levels.places), *weights, levels=levels)
+        return rearranged(outputs, _unless_broken(levels.places, forest), levels.nodes)
+
+    return run
+
+
+def _convertibly(make: MakeCell, x: tf.Tensor, *weights: tf.Tensor, levels: Levels) -> tf.Tensor:
+    op = Op(functools.partial(_paged, make), functools.partial(_paged_gradient, make))
+    return op(x, *weights, layout=(levels,))
+
+
+@on_host
+def _unless_broken(places: tf.Tensor, forest: Forest) -> tf.Tensor:
+    return tf.where(forest.broken[:-1], tf.size(places) + 1, places)
+
+
+@on_host
+def _children(levels: Levels, level: Any, state: State) -> Children:
+    begin, end = levels.splits[tf.maximum(2 * level - 2, 0)], levels.splits[2 * level]
+    return Children(state, levels.parent[begin:end], levels.rank[begin:end])
+
+
+def _loop(condition: Any, body: Any, *first: Any) -> Any:
+    """A loop whose matrices may change their numbers of rows."""
+
+    def any_rows(x: Any) -> tf.TensorShape | None:
+        if not tf.is_tensor(x):  # a TensorArray
+            return None
+        return tf.TensorShape([None, x.shape[1]] if x.shape.rank else [])
+
+    invariants = tf.nest.map_structure(any_rows, first)
+    return tf.while_loop(condition, body, first, invariants, parallel_iterations=1)
+
+
+def _eagerly(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
+    parts = tf.split(x, levels.splits[1:] - levels.splits[:-1])
+    state, outputs = cell.zeros(0), []
+    for level, (inner, leaves) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+        state = cell(inner, leaves, _children(levels, level, state))
+        outputs.append(state[0])
+    return tf.concat(outputs, 0)
+
+
+def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels, move: Any = rearranged) -> tf.Tensor:
+    """The fastest loop, and one whose autodiff is linear too.
+
+    Each round pops its features off a stack and pushes its outputs on another, and the gradient of
+    either is the other. The gradient of a slice, or of `TensorArray.read`, is as long as the whole.
+    """
+    ops, empty = tf.raw_ops, cell.zeros(0)
+    takes = {"element_shape": [-1, x.shape[1]], "element_dtype": x.dtype}
+    gives = {"element_shape": [-1, empty[0].shape[1]], "element_dtype": x.dtype}
+
+    def pop(stack: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        stack, part = ops.TensorListPopBack(input_handle=stack, **takes)
+        return stack, with_shape(part, [None, x.shape[1]])
+
+    def one_level(level: tf.Tensor, inputs: tf.Tensor, outputs: tf.Tensor, state: State) -> Any:
+        inputs, inner = pop(inputs)
+        inputs, leaves = pop(inputs)
+        state = cell(inner, leaves, _children(levels, level, state))
+        outputs = ops.TensorListPushBack(input_handle=outputs, tensor=state[0])
+        return level + 1, inputs, outputs, state
+
+    sources, places, lengths = _last_part_first(levels.splits)
+    inputs = ops.TensorListSplit(
+        tensor=move(x, sources, places), element_shape=takes["element_shape"], lengths=lengths
+    )
+    outputs, depth = ops.EmptyTensorList(max_num_elements=-1, **gives), levels.depth
+    first = (tf.constant(0), inputs, outputs, empty)
+    outputs = _loop(lambda level, *_: level < depth, one_level, *first)[2]
+    joined = ops.TensorListConcatV2(
+        input_handle=outputs, leading_dims=tf.zeros([0], tf.int64), **gives
+    )
+    return with_shape(joined.tensor, [None, empty[0].shape[1]])
+
+
+@on_host
+def _last_part_first(splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """How to lay out the parts between `splits` in reverse, and then their lengths."""
+    lengths, total = splits[1:] - splits[:-1], splits[-1]
+    part = tf.searchsorted(splits[1:], tf.range(total), side="right")
+    places = tf.range(total) + tf.gather(total - splits[1:] - splits[:-1], part)
+    return tf.math.invert_permutation(places), places, tf.cast(lengths[::-1], tf.int64)
+
+
+def _in_pages(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
+    """A loop for LiteRT and ONNX, whose lists must have items of one shape.
+
+    The outputs that aren't stored yet are `ready[used:]`. The inner loop computes levels until
+    they fill a page, and the outer one stores it.
+    """
+    deepest = cell.of_leaves(x[: levels.splits[2]])  # ONNX can't take a sum over no children
+    width, total, depth = deepest[0].shape[1], tf.shape(x)[0], levels.depth
+
+    def too_few(level: tf.Tensor, ready: tf.Tensor, used: tf.Tensor, _: State) -> tf.Tensor:
+        return (level < depth) & (tf.shape(ready)[0] - used < PAGE)
+
+    def one_level(level: tf.Tensor, ready: tf.Tensor, used: tf.Tensor, state: State) -> Any:
+        begin, middle, end = (levels.splits[2 * level + i] for i in range(3))
+        state = cell(x[begin:middle], x[middle:end], _children(levels, level, state))
+        return level + 1, tf.concat([ready[used:], state[0]], 0), tf.zeros_like(used), state
+
+    def one_page(number: tf.Tensor, pages: tf.TensorArray, *progress: Any) -> Any:
+        level, ready, used, state = _loop(too_few, one_level, *progress)
+        page = tf.reshape(pad_to(ready[used : used + PAGE], PAGE), [PAGE, width])
+        return number + 1, pages.write(number, page), level, ready, used + PAGE, state
+
+    count, zero = tf.maximum(ceil_div(total, PAGE), 1), tf.constant(0)
+    pages = tf.TensorArray(x.dtype, count, element_shape=[PAGE, width])
+    first = (zero, pages, tf.constant(1), deepest[0], zero, deepest)
+    pages = _loop(lambda number, *_: number < count, one_page, *first)[1]
+    return tf.reshape(pages.stack(), [-1, width])[:total]
+
+
+def _paged(make: MakeCell, x: tf.Tensor, *rest: Any) -> tf.Tensor:
+    *weights, levels = rest
+    return _in_pages(make(*weights), x, levels)
+
+
+def _paged_gradient(make: MakeCell, upstream: tf.Tensor, *rest: Any) -> Any:
+    """Autodiff of the pages would take quadratic time, so this goes through the stacks."""
+    *inputs, levels = rest
+
+    def move(x: tf.Tensor, sources: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        return tf.gather(x, sources)  # a SavedModel can't keep one custom gradient inside another
+
+    return pulled_back(lambda x, *w: _in_stacks(make(*w), x, levels, move), inputs, upstream)
+
+
+# Running a recurrent cell up a forest inside a function that XLA compiles whole.
+#
+# XLA needs every round of a loop to have one shape, so each round computes all the nodes. After `k`
+# rounds the nodes of height below `k` are right. The gradient settles likewise, from the roots
+# down, and needs only the last state. So memory is linear in the nodes, and time is that times the
+# depth.
+
+
+class _Links(NamedTuple):
+    parent: tf.Tensor
+    rank: tf.Tensor
+    rounds: tf.Tensor
+
+
+def in_fixed_shapes(make: MakeCell, x: tf.Tensor, forest: Forest, *weights: tf.Tensor) -> tf.Tensor:
+    """XLA drops the checks, so a tree that validation rejected gives NaN."""
+    rounds = tf.reduce_max(depths_and_branches(forest)[0]) + 1
+    links = _Links(forest.parent[:-1], forest.rank[:-1], rounds)
+    op = Op(functools.partial(_forward, make), functools.partial(_backward, make))
+    return op(x, *weights, layout=(links,)) + nan_where(forest.broken[:-1], x.dtype)[:, None]
+
+
+def _forward(make: MakeCell, x: tf.Tensor, *rest: Any) -> Saving:
+    *weights, links = rest
+    first = make(*weights).zeros(sizes(x)[0])
+    state = _repeated(lambda state: _round(make, links, state, x, *weights), first, links.rounds)
+    return Saving(state[0], [state])
+
+
+def _backward(make: MakeCell, upstream: tf.Tensor, *rest: Any) -> Any:
+    *inputs, links, state = rest
+
+    def from_parents(gradients: State) -> State:
+        found = pulled_back(lambda *state: _round(make, links, state, *inputs), state, gradients)
+        return [found[0] + upstream, *found[1:]]
+
+    first = [upstream, *map(tf.zeros_like, state[1:])]
+    gradients = _repeated(from_parents, first, links.rounds - 1)
+    return pulled_back(functools.partial(_round, make, links, state), inputs, gradients)
+
+
+def _round(make: MakeCell, links: _Links, state: State, x: tf.Tensor, *weights: Any) -> State:
+    """Each root stands as a child of node 0, with a state of zeros, which adds nothing."""
+    below = links.parent < tf.size(links.parent)
+    state = [tf.where(below[:, None], part, tf.zeros_like(part)) for part in state]
+    children = Children(state, tf.where(below, links.parent, 0), tf.where(below, links.rank, 0))
+    return make(*weights)(x, x[:0], children)
+
+
+def _repeated(function: Callable[[State], State], first: State, rounds: tf.Tensor) -> State:
+    def body(done: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        found = zip(function(state), first, strict=True)
+        return done + 1, [tf.reshape(new, sizes(old)) for new, old in found]
+
+    return tf.while_loop(lambda done, _: done < rounds, body, (0, first))[1]
