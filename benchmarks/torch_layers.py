@@ -85,7 +85,7 @@ def tree(name: str, links: list[np.ndarray], features: int, units: int, training
 
 def tree_lstm(parent: np.ndarray, features: int, units: int, training: bool) -> Run:
     """Child-sum, one step for each height. The levels and their children cost PyTorch nothing."""
-    levels = [tuple(map(torch.from_numpy, level)) for level in _by_height(parent)]
+    levels = [tuple(map(torch.from_numpy, level)) for level in by_height(parent)]
 
     def forward(x: Any, w: Any, u: Any, w_f: Any, u_f: Any, bias: Any, bias_f: Any) -> Any:
         hs, cs = x.new_empty(len(x), units), x.new_empty(len(x), units)
@@ -107,7 +107,7 @@ def tree_lstm(parent: np.ndarray, features: int, units: int, training: bool) -> 
     return _run(forward, training, *shapes, scale=0.1)
 
 
-def _by_height(parent: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+def by_height(parent: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     """For each height: its nodes, their children, and each child's parent among those nodes."""
     height = np.zeros(len(parent) + 1, int)  # with a last entry for the roots' parent, -1
     for node in reversed(range(len(parent))):  # parents come before their children

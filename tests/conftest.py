@@ -26,7 +26,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--full"):
         return
-    left_out = {"full"} if config.getoption("markexpr") == "long" else {"full", "long"}
+    named = "long" in config.getoption("markexpr") or config.args_source.name == "ARGS"
+    left_out = {"full"} if named else {"full", "long"}
     wanted = {x: left_out.isdisjoint(mark.name for mark in x.iter_markers()) for x in items}
     config.hook.pytest_deselected(items=[x for x in items if not wanted[x]])
     items[:] = filter(wanted.get, items)

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfops
 from examples import distributed
-from tests.helpers import assert_close, normal, run_python
+from tests.helpers import assert_close, normal, rows, run_python
 from tfops import PerStepLoss
 from tfops.layers import SequenceConv, SequencePool, SpectralNorm
 
@@ -103,3 +104,52 @@ def test_two_worker_processes(on_one_device, tmp_path):
         for weights in pool.map(work, range(2)):
             for pair in zip(weights, on_one_device, strict=True):
                 assert_close(*pair)
+
+
+def test_fit_on_ragged_batches_under_jit_equals_one_device():
+    """The replicas get unequal numbers of steps, and in the last batch one gets no row."""
+    ids = tf.ragged.constant(
+        [[1, 2, 3, 4, 1], [2, 2], [], [3], [4], [1, 2], [3, 1, 1], [2], [4, 3]]
+    )
+    found = []
+    for strategy in (tf.distribute.get_strategy(), mirrored()):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            layers = [
+                keras.Input((None,), dtype="int32", ragged=True),
+                keras.layers.Embedding(5, 4),
+                SpectralNorm(SequenceConv(2, 3, activation="softmax", kernel_regularizer="l2"), 1),
+            ]
+            model = tfops.jit(keras.Sequential(layers))
+            loss, metric = (
+                PerStepLoss("sparse_categorical_crossentropy"),
+                tfops.PerStepMetric("acc"),
+            )
+            model.compile(keras.optimizers.AdamW(0.1, 0.1), loss, metrics=[metric])
+        history = model.fit(ids, ids % 2, batch_size=4, shuffle=False, verbose=0).history
+        found.append([*history.values(), *model.get_weights(), model.predict(ids, 4, verbose=0)])
+    for pair in zip(*found, strict=True):
+        assert_close(*pair, 1e-4)
+    assert_replicas_agree(model)
+    assert "call" not in vars(model)
+
+    before = [x.numpy() for x in (*model.weights, *model.optimizer.variables)]
+    bad = tf.ragged.constant([[1], [2], [3], [9]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="An index in"):
+        model.fit(bad, bad % 2, batch_size=4, shuffle=False, verbose=0)
+    for pair in zip([*model.weights, *model.optimizer.variables], before, strict=True):
+        assert_close(*pair, 0)
+
+
+def test_a_jit_function_in_each_replica():
+    with mirrored().scope():
+        conv = SequenceConv(1, 2)
+        conv.build((None, None, 2))
+    function = tfops.jit(lambda x: SequencePool("sum")(conv(x)))
+    batches = [rows([3, 1], 2), rows([0, 70], 2)]
+    x = mirrored().experimental_distribute_values_from_function(
+        lambda context: batches[context.replica_id_in_sync_group]
+    )
+    found = tf.function(lambda x: mirrored().run(function, (x,)), autograph=False)(x)
+    for y, batch in zip(found.values, batches, strict=True):
+        assert_close(y, SequencePool("sum")(conv(batch)))

@@ -4,6 +4,7 @@ from tfops import layers, raw, trees
 from tfops._check_rows import check_rows
 from tfops._core.mode import set_xla, without_xla
 from tfops._export import export_saved_model
+from tfops._jit import jit
 from tfops._losses import PerStepLoss, PerStepMetric
 from tfops._transforms import add_spectral_norm, measure_spectral_norms, remove_spectral_norm
 
@@ -15,6 +16,7 @@ __all__ = [
     "add_spectral_norm",
     "check_rows",
     "export_saved_model",
+    "jit",
     "layers",
     "measure_spectral_norms",
     "raw",

@@ -9,7 +9,18 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import aligned, on_host, take
-from tfops._core.rows import cut_to_real, real_slots, row_of, where_real, with_stand_ins
+from tfops._core.room import (
+    cut_to_real,
+    in_jit,
+    is_compiled_whole,
+    opened,
+    own_work,
+    real_slots,
+    vouched,
+    where_real,
+    zeroed,
+)
+from tfops._core.rows import row_of
 from tfops._keras import stored
 from tfops._keras.base import check_backend, register
 from tfops._keras.lost_masks import check_predictions
@@ -87,9 +98,14 @@ class PerStepLoss(stored.Stored, keras.Loss):
             return loss
         # For no samples Keras returns an empty vector, which `fit` can't use.
         loss = tf.reduce_sum(loss)
+        if in_jit() and real is None:
+            loss = _without_filler_read(loss, y_pred, self.name)
         if means is not None and self.reduction != "sum":
             rows = given.nrows() if isinstance(given, tf.RaggedTensor) else tf.shape(given)[0]
-            count_batch(means, loss, self._divisor(y_true, weights, real), rows)
+            steps = self._divisor(y_true, weights, real)
+            share = tf.cast(_share_of_replica(steps), loss.dtype)
+            count_batch(means, loss, loss * share, steps, rows)
+            return loss * share
         return loss
 
     def _divisor(self, y_true: tf.Tensor, weights: Any, real: Any) -> tf.Tensor:
@@ -186,6 +202,24 @@ class PerStepMetric(stored.Stored, keras.Metric):
         }
 
 
+def _share_of_replica(steps: tf.Tensor) -> Any:
+    """This replica's steps over the replicas' average, since Keras would weigh them all alike."""
+    replica = tf.distribute.get_replica_context()
+    if replica is None or replica.num_replicas_in_sync == 1 or is_compiled_whole():
+        return 1
+    return tf.math.divide_no_nan(steps, replica.all_reduce("MEAN", tf.stop_gradient(steps)))
+
+
+def _without_filler_read(loss: tf.Tensor, y_pred: tf.Tensor, name: str) -> tf.Tensor:
+    """Return the `loss` of steps from `cut_to_real`, unless it shows that the filler was read."""
+    unspoilt = ~tf.math.is_nan(loss) | ~tf.reduce_all(tf.math.is_finite(y_pred))
+    message = (
+        f"Under `tfops.jit`, the loss `{name}` must not be NaN for finite predictions. XLA makes "
+        "it so if it moves steps, as `tf.roll` does; then leave out `tfops.jit`. Received: NaN"
+    )
+    return checks.require(loss, unspoilt, message)
+
+
 def _instance(name: str, identifier: Any, get: Any) -> Any:
     if not (isinstance(identifier, str | dict) or callable(identifier)):
         raise TypeError(
@@ -265,6 +299,7 @@ def _accuracy(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return keras.metrics.categorical_accuracy(y_true, y_pred)
 
 
+@own_work()
 def _flatten(
     y_true: Any,
     y_pred: Any,
@@ -282,24 +317,26 @@ def _flatten(
     mask, skip_negative = mask_of(y_pred), skip_negative and _has_classes(y_true)
     if ignore_class is not None or skip_negative:
         mask = _without_class(mask, y_true, ignore_class, skip_negative)
-    steps = Steps(y_pred, mask, keep_shapes=mask is not None)
+    steps = Steps(y_pred, mask, allow_room=mask is not None)
     y_true = steps.select(y_true).flat_values
     if sample_weight is not None:
         sample_weight = _step_weights(_tensor("sample_weight", sample_weight), y_pred, steps)
-    real = real_slots(steps.rows) if steps.spare else None
+    real = real_slots(steps.rows) if steps.room else None
     # Keras can't lay a weight for each step over steps of several axes.
     stand_ins = alone and steps.rows.flat_values.shape.rank <= 2
 
-    def without_spare(x: tf.Tensor) -> tf.Tensor:
-        return x if real is None else (with_stand_ins if stand_ins else cut_to_real)(x, real)
+    def for_scorer(x: tf.Tensor) -> tf.Tensor:
+        if real is None:
+            return x
+        return vouched(x, real) if stand_ins else cut_to_real(zeroed(x, real), real)
 
     def predictions(x: Any) -> tf.Tensor:
-        x = without_spare((steps.rows if x is steps.inputs else steps.select(x)).flat_values)
+        x = for_scorer((steps.rows if x is steps.inputs else steps.select(x)).flat_values)
         return x[:, None] if x.shape.rank == 1 else x  # a loss would take a vector for one sample
 
-    y_true, y_pred = without_spare(y_true), with_logits(predictions, y_pred)
-    if sample_weight is not None and not stand_ins:
-        sample_weight = without_spare(sample_weight)
+    y_true, y_pred = for_scorer(y_true), with_logits(predictions, y_pred)
+    if sample_weight is not None and real is not None:
+        sample_weight = zeroed(sample_weight, real) if stand_ins else for_scorer(sample_weight)
     if y_true.shape.rank == 1 and y_pred.shape[1:] == [1]:
         y_true = y_true[:, None]
     return y_true, y_pred, sample_weight, real if stand_ins else None
@@ -333,8 +370,9 @@ def _without_class(mask: Any, y_true: Any, ignored: int | None, skip_negative: b
 
 
 def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
+    slots = tf.shape(opened(steps.rows).flat_values)[0]
     if weights.shape.rank == 0:
-        return tf.fill(tf.shape(steps.rows.flat_values)[:1], weights)
+        return tf.fill([slots], weights)
     if weights.shape.rank > 1:
         return steps.select(
             checks.same_steps("sample_weight", weights, y_pred, "`y_pred`")
@@ -343,7 +381,7 @@ def _step_weights(weights: Any, y_pred: Any, steps: Steps) -> tf.Tensor:
     message = "`sample_weight` must have a weight for each row. Received: {} for {} rows"
     weights = checks.same_sizes(weights, tf.size(weights), steps.row_count, message)
     splits = [on_host(tf.cast)(x, tf.int32) for x in steps.rows.nested_row_splits]
-    counts = [*(tf.size(x) - 1 for x in splits[1:]), tf.shape(steps.rows.flat_values)[0]]
+    counts = [*(tf.size(x) - 1 for x in splits[1:]), slots]
     for level, count in zip(splits, counts, strict=True):
         weights = take(weights, row_of(level, count))
     return weights

@@ -368,6 +368,15 @@ def test_a_symbolic_tensor_shows_what_it_was_computed_from():
     assert private.upstream([x], stop=lambda _: True) == ([x], [add])
 
 
+def test_keras_s_own_xla_and_cudnn_can_be_turned_off_for_a_while():
+    model = keras.Sequential([keras.Input((2, 2)), L.GRU(1)])
+    model.layers[0].supports_jit = True
+    model.compile(jit_compile=True)
+    with private.without_jit_compile(model), private.without_cudnn(model):
+        assert (model.jit_compile, model.layers[0].use_cudnn) == (False, False)
+    assert (model.jit_compile, model.layers[0].use_cudnn) == (True, "auto")
+
+
 def test_a_layers_own_attributes_can_be_told_from_keras_s():
     layer = keras.Layer()
     layer.table = {"a": 1}

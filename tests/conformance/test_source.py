@@ -65,16 +65,19 @@ def test_the_check_can_fail(source):
 
 
 def test_only_the_public_api_of_the_declared_dependencies():
-    assert {path: found for path, source in SOURCES.items() if (found := forbidden(source))} == {}
+    found = {path: names for path, source in SOURCES.items() if (names := forbidden(source))}
+    assert found.keys() == {"tfops/_core/private.py"}, found
 
 
-def test_only_the_core_compiles_or_attaches_a_gradient():
+def test_only_the_core_and_jit_compile_or_attach_a_gradient():
     def wiring(source):
         keywords = {x.arg for x in ast.walk(ast.parse(source)) if isinstance(x, ast.keyword)}
         return "jit_compile" in keywords or "tensorflow.custom_gradient" in outside_names(source)
 
     found = [path for path, source in SOURCES.items() if wiring(source)]
-    assert found == ["tfops/_core/kernel.py", "tfops/_core/op.py", "tfops/_core/private.py"]
+    assert found == [
+        f"tfops/{x}.py" for x in ("_core/kernel", "_core/op", "_core/private", "_jit/function")
+    ]
 
 
 def test_outside_the_core_only_a_design_function_looks_at_the_mode():

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfops._core import mode
 from tfops._core.indexing import beside, first_of, on_host
+from tfops._core.room import extended, fitted, has_room, own_work
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 MAX_STEPS = 2**28  # every index that a kernel derives from a step still fits in int32
@@ -241,9 +242,16 @@ def same_steps(name: str, x: Any, like: Any, like_name: str) -> Any:
         return x
     values = x.flat_values
     message = rule + ". Received: row splits {} instead of {}, which first differ in row {}"
-    for found, wanted in zip(x.nested_row_splits, like.nested_row_splits, strict=True):
-        fits, row = _compared(found, wanted)
-        values = require(values, fits, message, found, wanted, row)
+    with own_work():
+        for level, splits in enumerate(
+            zip(x.nested_row_splits, like.nested_row_splits, strict=True)
+        ):
+            if level and has_room():
+                splits = tuple(extended(y, tf.maximum(*map(tf.size, splits))) for y in splits)
+            fits, row = _compared(*splits)
+            values = require(values, fits, message, *splits, row)
+        if has_room():
+            return like.with_flat_values(fitted(values, like.flat_values))
     return x.with_flat_values(values)
 
 

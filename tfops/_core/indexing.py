@@ -1,4 +1,4 @@
-"""Gathers, sums and branches, each in the form that suits where its graph will run."""
+"""Gathers, sums, branches and precision, each as it suits where the graph will run."""
 
 import functools
 from collections.abc import Callable
@@ -78,7 +78,17 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     """`unsorted_segment_sum` for use in a `cond`, where tf2onnx must be told the ranks."""
     if mode.current().convertible:
         x, ids = tf.reshape(x, sizes(x)), tf.reshape(ids, [-1])
-    return tf.math.unsorted_segment_sum(x, ids, count)
+    return tf.math.unsorted_segment_sum(x, without_filler(ids, count), count)
+
+
+def without_filler(ids: tf.Tensor, count: Any) -> tf.Tensor:
+    """Segment ids, in which filler has one past the last. Segment ops skip the -1 that it gets."""
+    return tf.where(ids < count, ids, -1) if mode.current().room else ids
+
+
+def of_row(per_row: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    """Give each slot the entry of its `row`. Filler gets zeros."""
+    return take(per_row, row) if mode.current().room else tf.gather(per_row, row)
 
 
 def shortcut(safe: tf.Tensor, quick: Callable[[], R], careful: Callable[[], R]) -> R:

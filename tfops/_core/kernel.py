@@ -85,6 +85,7 @@ class Kernel:
             joined: The number of results with an entry for each item. Any result after those is a
                 sum over the items, shaped like `shared[0]`.
             block: How many items a plain run on a CPU takes at a time, so that they stay in cache.
+                With it, the body must give either joined results or one sum.
             pays_on_gpu: Whether XLA has enough to fuse for `set_xla("auto")` to compile it there.
         """
         now = mode.current()

@@ -1,6 +1,7 @@
 """Where an op's graph will run, and so what it may hold.
 
-Only the core's primitives, and the `design` function of an op, look at the mode.
+Only the core's primitives, and the `design` function of an op, look at the mode. Other code asks
+`room.py` whether shapes are fixed and rows have filler.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ class Mode(NamedTuple):
     convertible: bool = False  # a converter may read the graph, as it may a layer's inference
     exported: bool = False  # the graph may also be compiled whole, later
     inside_xla: bool = False  # the caller compiles the whole graph
-    spare_row: bool = False  # and the last row holds the masked steps of a padded batch
+    room: bool = False  # and ragged batches may have filler, as `room.py` describes
+    jit: bool = False  # and that caller is `tfops.jit`
     forward: bool = False  # a `ForwardAccumulator` follows the op
 
     def compiles(self, pays_on_cpu: bool = False, pays_on_gpu: bool = False) -> bool:
@@ -64,6 +66,7 @@ _xla = _from_environment()
 # is running.
 _ASKED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_asked", default=None)
 _FIXED: contextvars.ContextVar[Mode | None] = contextvars.ContextVar("tfops_fixed", default=None)
+_JITTED: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("tfops_jit", default=None)
 
 
 def set_xla(mode: bool | str) -> None:
@@ -116,10 +119,23 @@ def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
     return _setting(_ASKED, Mode(xla, gpu=False, convertible=True, exported=True))
 
 
-def spare_row(present: bool) -> contextlib.AbstractContextManager[None]:
-    """Inside a caller's XLA function, tell the ops whether their rows end with a spare one."""
+def with_room(room: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside a caller's XLA function, tell the ops whether their rows have filler."""
     now = current()
-    return fixed(now._replace(spare_row=present)) if now.inside_xla else contextlib.nullcontext()
+    unchanged = now.jit or not now.inside_xla or now.room == room
+    return contextlib.nullcontext() if unchanged else fixed(now._replace(room=room))
+
+
+def jitting() -> contextlib.AbstractContextManager[None]:
+    """The mode for the graph that `tfops.jit` is tracing. It doesn't reach any inner graphs."""
+    return _setting(_JITTED, tf.compat.v1.get_default_graph())
+
+
+def can_jit() -> bool:
+    """False where the caller has asked for plain TensorFlow, or the device has no XLA."""
+    asked = _ASKED.get()
+    plain = asked is not None and asked.xla is False
+    return _has_xla() and not (plain or tf.config.functions_run_eagerly())
 
 
 def in_forward_mode() -> contextlib.AbstractContextManager[None]:
@@ -132,8 +148,8 @@ def fixed(mode: Mode) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Mode | None], mode: Mode | None) -> Iterator[None]:
-    token = variable.set(mode)
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
@@ -143,14 +159,18 @@ def _setting(variable: contextvars.ContextVar[Mode | None], mode: Mode | None) -
 def current() -> Mode:
     if mode := _FIXED.get():
         return mode
+    if (graph := _JITTED.get()) is not None and graph is tf.compat.v1.get_default_graph():
+        return Mode(False, _has_gpu(), inside_xla=True, room=True, jit=True)
     if is_traced_for_xla():
         return Mode(False, _has_gpu(), inside_xla=True)
     if mode := _ASKED.get():
         return mode
-    gpu = _has_gpu()
-    # A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA.
-    has_xla = tf.test.is_built_with_xla() and (not gpu or tf.test.is_built_with_gpu_support())
-    return Mode(_xla if has_xla else _xla is True, gpu)
+    return Mode(_xla if _has_xla() else _xla is True, _has_gpu())
+
+
+def _has_xla() -> bool:
+    """A GPU that TensorFlow wasn't built for comes from a plug-in, such as Apple's, without XLA."""
+    return tf.test.is_built_with_xla() and (tf.test.is_built_with_gpu_support() or not _has_gpu())
 
 
 def _has_gpu() -> bool:
@@ -159,7 +179,7 @@ def _has_gpu() -> bool:
 
 def warn_if_compiled() -> None:
     """Warn if XLA is compiling the graph. Call this where the lengths of rows decide a shape."""
-    if not tf.executing_eagerly() and (now := current()).inside_xla and not now.spare_row:
+    if not tf.executing_eagerly() and (now := current()).inside_xla and not now.room:
         _warn_once()
 
 
@@ -168,6 +188,7 @@ def _warn_once() -> None:
     warnings.warn(
         "tfops is working on ragged or masked rows inside a function that XLA compiles as a whole, "
         "so each batch with new lengths will compile again. Pass `jit_compile=False` to "
-        "`model.compile`, whose default is to compile on a GPU, or to your `tf.function`.",
+        "`model.compile`, whose default is to compile on a GPU, or to your `tf.function`. "
+        "`tfops.jit` compiles a model or a function for all lengths.",
         stacklevel=2,
     )

@@ -1,5 +1,6 @@
-"""Joining a forward and a backward pass into one differentiable op."""
+"""Joining a forward and a backward pass into one op, and tracing functions only once."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -14,6 +15,7 @@ from tfops._core.private import accumulators_following, off_tape
 
 P = ParamSpec("P")
 R = TypeVar("R")
+BACKWARD = "tfops_backward"  # the name scope by which `tfops.jit` knows a backward pass
 
 
 class Saving(NamedTuple):
@@ -65,7 +67,8 @@ class Op:
                 # when its tangent enters after the op. That can't happen when the gradient has its
                 # own graph, so don't probe there: a SavedModel would keep the probe.
                 followed = _in_this_graph(inputs[0]) and followed_forward(upstream)
-                with mode.fixed(now._replace(xla=False, forward=True) if followed else now):
+                scope = tf.name_scope(BACKWARD) if now.jit else contextlib.nullcontext()
+                with mode.fixed(now._replace(xla=False, forward=True) if followed else now), scope:
                     given = map(_differentiable, (*upstream, *inputs))
                     arguments = (*given, *layout, *saved)
                     gradients = tf.nest.flatten(self.backward(*arguments, **options))

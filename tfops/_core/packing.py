@@ -9,17 +9,26 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import beside, on_host, pad_to, scatter_sum, sizes, take, widened
+from tfops._core.indexing import beside, on_host, resized, scatter_sum, sizes, take, widened
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op, one_call
+from tfops._core.room import (
+    OPEN,
+    carry_longest,
+    closed,
+    has_room,
+    length_bound,
+    opened,
+    set_longest,
+    where_real,
+    zeroed,
+)
 from tfops._core.rows import (
     checked_splits,
     innermost_splits,
     lengths_of,
     splits_of,
-    where_real,
     with_innermost,
-    with_spare_row,
 )
 
 
@@ -29,7 +38,10 @@ def as_rows(x: tf.Tensor | tf.RaggedTensor) -> tf.RaggedTensor:
         return x
     rows, steps = checks.padded_size("inputs", x)
     values = beside(x, tf.reshape)(x, [on_host(operator.mul)(rows, steps), *sizes(x)[2:]])
-    return tf.RaggedTensor.from_row_splits(values, _multiples(rows, steps), validate=False)
+    splits = _multiples(rows, steps)
+    if has_room():
+        set_longest(splits, lambda _: steps)
+    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
 
 @on_host
@@ -45,21 +57,37 @@ def as_padded(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def padding_mask(
-    x: tf.RaggedTensor, length: int | None = None, least: int = 0, name: str = "inputs"
+    x: tf.RaggedTensor,
+    length: int | None = None,
+    least: int = 0,
+    name: str = "inputs",
+    longest: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """Where the innermost rows of `x` lie, once padded to `length`, the longest or `least`."""
-    splits = checked_splits(name, tf.shape(x.flat_values)[0], innermost_splits(x))
-    return _padding_mask(name, splits, length, least)
+    """Where the innermost rows of `x` lie, once padded to `length`, the longest or `least`.
+
+    With room, the longest is a bound that comes from shapes, unless it is given.
+    """
+    total = tf.shape(opened(x).flat_values)[0]
+    splits = checked_splits(name, total, innermost_splits(x))
+    if has_room() and length is None and longest is None:
+        longest = length_bound(innermost_splits(x), total)
+    return _padding_mask(name, splits, length, least, longest)
 
 
 @on_host
-def _padding_mask(name: str, splits: tf.Tensor, length: int | None, least: int) -> tf.Tensor:
+def _padding_mask(
+    name: str, splits: tf.Tensor, length: int | None, least: int, longest: tf.Tensor | None
+) -> tf.Tensor:
     lengths = lengths_of(splits)
     width = tf.reduce_max(tf.concat([lengths, [least]], 0))
     if length is not None:
         message = f"A row must have at most `length={length}` steps. Received: one of {{}}"
         lengths = checks.require(lengths, width <= length, message, width)
         width = tf.constant(length)
+    elif longest is not None:
+        message = "Under `tfops.jit`, a row must fit its padding of {} steps. Received: one of {}"
+        longest = tf.maximum(longest, least)
+        lengths, width = checks.require(lengths, width <= longest, message, longest, width), longest
     _, width = checks.batch_size(name, tf.size(lengths), width)
     return tf.ensure_shape(tf.range(width) < lengths[:, None], [lengths.shape[0], length])
 
@@ -78,11 +106,13 @@ def front_mask(x: tf.Tensor, mask: tf.Tensor | None, new_length: Callable[[Any],
     return places()
 
 
-def pad_rows(
-    values: tf.Tensor, mask: tf.Tensor, fill: Any = None, spare: bool = False
-) -> tf.Tensor:
+def pad_rows(values: tf.Tensor, mask: tf.Tensor, fill: Any = None) -> tf.Tensor:
     """Put the flat `values` where `mask` is true, and `fill`, or zeros, elsewhere."""
-    return as_padded((SparePacking if spare else Packing)(mask).unpack(values, fill), mask)
+    return as_padded(packing_for(mask).unpack(values, fill), mask)
+
+
+def packing_for(mask: tf.Tensor) -> "Packing":
+    return _PackingWithRoom(mask) if has_room() else Packing(mask)
 
 
 class Packing:
@@ -105,11 +135,13 @@ class Packing:
 
     def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
         splits = on_host(tf.gather)(self._kept_before, innermost_splits(x))
-        return with_innermost(x, self.pack(x.flat_values), splits)
+        rows = with_innermost(x, self.pack(x.flat_values), splits)
+        carry_longest(innermost_splits(x), innermost_splits(rows), None)
+        return closed(rows)
 
 
-class SparePacking(Packing):
-    """A `Packing` whose shapes don't depend on the mask: zeros follow the real steps."""
+class _PackingWithRoom(Packing):
+    """A `Packing` that keeps every slot: filler follows the real steps."""
 
     def __init__(self, mask: tf.Tensor) -> None:
         self._mask = mask = _flat(mask)
@@ -120,16 +152,13 @@ class SparePacking(Packing):
         self._layout = [tf.math.unsorted_segment_sum(steps, places, tf.size(mask)), places]
 
     def pack(self, values: tf.Tensor) -> tf.Tensor:
-        return super().pack(where_real(self._mask, values))
+        return super().pack(zeroed(values, self._mask))
 
     def unpack(self, values: tf.Tensor, fill: Any = None) -> tf.Tensor:
-        """`values` may have fewer slots than the mask, but not fewer than its real steps."""
-        values = super().unpack(pad_to(values, tf.size(self._mask)))
-        return where_real(self._mask, values, fill)
-
-    def pack_rows(self, x: tf.RaggedTensor) -> tf.RaggedTensor:
-        splits = tf.gather(self._kept_before, x.row_splits)
-        return with_spare_row(self.pack(x.values), splits)
+        """`values` may have any amount of filler."""
+        with tf.name_scope(OPEN):
+            values = resized(values, tf.size(self._mask))
+        return where_real(self._mask, super().unpack(values), fill)
 
 
 @on_host

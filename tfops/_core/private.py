@@ -1,14 +1,18 @@
 """Every reliance on TensorFlow beyond its documentation.
 
-`tests/_core/test_private.py` fails if TensorFlow stops behaving in these ways.
+`tests/_core/test_private.py` fails if TensorFlow stops behaving in these ways. `Op` also
+relies on the one that `accumulators_following` describes.
 """
 
+import contextlib
 import contextvars
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.ragged import ragged_tensor
 
 _TRACED_FOR_XLA: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
 # `_probe` writes its answer here, since in a graph a custom gradient takes only tensors.
@@ -63,3 +67,45 @@ def off_tape(x: tf.Tensor) -> tf.Tensor:
     if tf.executing_eagerly():
         return tf.stop_gradient(x)
     return tf.compat.v1.get_default_graph().create_op("Identity", [x], [x.dtype]).outputs[0]
+
+
+_REPLACING = threading.RLock()
+
+
+@contextlib.contextmanager
+def aligning_ragged_operands(align: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+    """Let `align` change the operands of `x + y`, `tf.concat` and the like on ragged tensors.
+
+    Unless two operands share their very rows, TensorFlow broadcasts them with ops whose shapes
+    depend on the lengths. It has no public hook, but each such op first passes its operands through
+    one function. Other threads meet `align` too, so it must leave theirs alone.
+    """
+    with _REPLACING:
+        match = ragged_tensor.match_row_splits_dtypes
+        ragged_tensor.match_row_splits_dtypes = lambda *x, **how: match(*align(list(x)), **how)
+        try:
+            yield
+        finally:
+            ragged_tensor.match_row_splits_dtypes = match
+
+
+def gradient_scope(op: tf.Operation) -> tuple[int, str]:
+    """How often a tape has differentiated to make `op`, and its name as in the forward pass."""
+    name = op.name.replace("gradient_tape/", "")
+    return op.name.count("gradient_tape/"), name
+
+
+def makes_indexed_slices(op: tf.Operation) -> bool:
+    """For an op of a gradient: whether it gives the values or indices for a gather from a table.
+
+    Those are reshaped to the `Size` of the indices, which no other gradient does.
+    """
+    sources = [op.inputs[1].op] if op.type == "Reshape" else []
+    for _ in range(2):
+        sources += [x.inputs[0].op for x in sources if x.type in ("ConcatV2", "ExpandDims")]
+    return any(x.type == "Size" for x in sources)
+
+
+def is_guarded_assert(op: tf.Operation) -> bool:
+    """`tf.debugging` puts an assertion that prints tensors in a branch, on the same condition."""
+    return op.type in ("If", "StatelessIf") and op.name.endswith("AssertGuard")

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core import checks, mode
-from tfops._core.indexing import aligned, first_of, on_host, scatter_sum, sizes, take, with_shape
+from tfops._core import checks
+from tfops._core.indexing import first_of, on_host, scatter_sum, sizes, take
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import one_call, shared
+from tfops._core.room import extended, has_room, in_jit, is_compiled_whole, longest_of
 
 
 class Slots(NamedTuple):
@@ -49,7 +50,11 @@ def over_rows(body: Callable[..., Any]) -> Callable[..., Any]:
 def checked_splits(name: str, total: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     """`splits` as int32, once they are known to divide `total` flat values into rows."""
     warn_if_compiled()
-    return _checked(splits, total, name=name)
+    if not has_room():
+        return _checked(splits, total, name=name)
+    if longest_of(splits):  # they were checked before they got their room
+        return tf.cast(splits, tf.int32)
+    return _checked(splits, tf.minimum(total, tf.cast(splits[-1], tf.int32)), name=name)
 
 
 @shared
@@ -136,7 +141,10 @@ def same_outer_rows(name: str, x: tf.RaggedTensor, like: tf.RaggedTensor) -> tf.
         )
     if x.ragged_rank > 1:
         ends = checks.same_steps(name, outer_rows(x), outer_rows(like), "the outer rows of `x`")
-        return with_innermost(x, x.flat_values, checks.after(ends.flat_values, innermost_splits(x)))
+        splits = checks.after(ends.flat_values, innermost_splits(x))
+        if has_room():
+            splits = extended(splits, tf.size(innermost_splits(like)))
+        return with_innermost(x, x.flat_values, splits)
     message = f"`{name}` must have as many rows as `x`. Received: {{}}, where `x` has {{}}"
     found, wanted = (tf.size(y.row_splits) - 1 for y in (x, like))
     return with_innermost(x, x.values, checks.same_sizes(x.row_splits, found, wanted, message))
@@ -166,77 +174,6 @@ def require_rows(
 
 def spoiled_if(wrong: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """Make `x` NaN if anything is `wrong`, but only under a caller's XLA, which drops checks."""
-    if not (is_compiled_whole() and x.dtype.is_floating):
+    if not (is_compiled_whole() and x.dtype.is_floating) or in_jit():
         return x
     return x + tf.cast(tf.where(tf.reduce_any(wrong), math.nan, 0.0), x.dtype)
-
-
-# Rows whose shapes don't depend on a mask, so that XLA compiles a whole model only once.
-#
-# A padded batch becomes a ragged one with as many slots as it had, and one row more. That spare row
-# has zeros in place of the masked steps:
-#
-#     padded    a b .        ragged    a b | c d e | 0
-#               c d e
-#
-# The ops treat it as any other row, and no value reaches another row. Its results are dropped.
-
-
-def is_compiled_whole() -> bool:
-    """Whether the caller compiles this graph, so that its shapes are fixed and it can't raise."""
-    return mode.current().inside_xla
-
-
-def has_spare_row() -> bool:
-    """Whether the rows of the op in progress end with a spare one."""
-    return mode.current().spare_row
-
-
-def with_spare_row(values: tf.Tensor, splits: tf.Tensor) -> tf.RaggedTensor:
-    """The rows of `splits`, and one more that holds the rest of the `values`."""
-    splits = tf.concat([splits, tf.shape(values, splits.dtype)[:1]], 0)
-    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
-
-
-def padded_length(splits: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """The number of steps in a row of the padded batch, from shapes alone."""
-    return total // tf.maximum(tf.size(splits) - 2, 1)
-
-
-def ordinary(flags: tf.Tensor) -> tf.Tensor:
-    """A flag for each row, with that of a spare row made false."""
-    return tf.pad(flags[:-1], [[0, 1]]) if has_spare_row() else flags
-
-
-def real_slots(rows: tf.RaggedTensor) -> tf.Tensor:
-    """Which slots come before the spare row."""
-    return tf.range(tf.shape(rows.values)[0]) < tf.cast(rows.row_splits[-2], tf.int32)
-
-
-def where_real(real: tf.Tensor, x: tf.Tensor, other: Any = None) -> tf.Tensor:
-    """`x` in the slots that are `real`, and `other`, or zeros, in the rest."""
-    other = tf.zeros([], x.dtype) if other is None else tf.cast(other, x.dtype)
-    return with_shape(tf.where(aligned(real, x.shape.rank), x, other), x.shape)
-
-
-def with_stand_ins(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-    """Put a copy of the first real step in each spare slot, for a layer or a loss to work on.
-
-    A layer or a loss may give NaN for a step of zeros, which would spoil its weights' gradients.
-    """
-    first = where_real(real[:1], tf.stop_gradient(x[:1]), x.dtype.is_floating)
-    return where_real(real, x, first)
-
-
-def cut_to_real(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-    """The real steps alone, in a shape that XLA bounds while it compiles and sets as it runs.
-
-    XLA still stores every slot, and a few of its ops, such as `tf.roll`, read past the real ones.
-    Those slots hold NaN, so that such a read gives NaN and not a plausible number.
-    """
-    # Put a spare slot first. Any index that XLA adds is 0 or points at a spare slot, so it then
-    # reads NaN.
-    x, real = (tf.pad(y, [[1, 0]] + [[0, 0]] * (y.shape.rank - 1)) for y in (x, real))
-    return tf.gather(
-        where_real(real, x, math.nan if x.dtype.is_floating else 0), tf.where(real)[:, 0]
-    )

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import first_of, on_host, scatter_sum, sizes, widened
+from tfops._core.indexing import first_of, on_host, scatter_sum, sizes, widened, without_filler
 from tfops._core.op import Op, one_call, shared
+from tfops._core.room import closed, opened
 from tfops._core.rows import lengths_of, row_of, splits_of
 
 CHUNK = 256
@@ -94,7 +95,7 @@ def few_sums(x: tf.Tensor, ids: tf.Tensor, count: int, chunk: int) -> tf.Tensor:
     return total(tf.reshape(sums, [chunks, count, *sizes(x)[2:]]))
 
 
-# Sums over segments, by the fastest op that the place where they run allows.
+# Sums over segments. The op that takes them depends on where the graph runs.
 
 
 class Segments(NamedTuple):
@@ -158,7 +159,7 @@ def row_maxima(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """
     rows, now = tf.size(splits) - 1, mode.current()
     if not now.convertible:
-        return tf.math.unsorted_segment_max(x, row, rows)
+        return tf.math.unsorted_segment_max(x, without_filler(row, rows), rows)
 
     def filled(spare: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.pad(x, [[0, rows + 1], [0, 0]]), _with_fillers(splits, row, spare)
@@ -216,7 +217,9 @@ def activated(
     bias: tf.Tensor | None,
     activation: Callable[[tf.Tensor], tf.Tensor] | None,
 ) -> tf.RaggedTensor:
-    values = rows.flat_values if bias is None else add_bias(rows.flat_values, bias)
+    if bias is not None:
+        rows = rows.with_flat_values(add_bias(opened(rows).flat_values, bias))
+    values = closed(rows).flat_values
     return rows.with_flat_values(values if activation is None else activation(values))
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfops._core import checks
+from tfops._core import checks, mode
 from tfops._core.indexing import on_host
 from tfops._core.packing import pad_rows, padding_mask
-from tfops._core.rows import lengths_of, outer_rows
+from tfops._core.room import opened, real_slots, vouched
+from tfops._core.rows import outer_rows
 from tfops._keras.following import Masked
 from tfops._keras.private import (
     in_order,
@@ -143,7 +144,7 @@ def _as_many(key: tf.Tensor, *masks: tf.Tensor) -> tf.Tensor:
 
 
 def _padded(steps: Steps, in_place: bool) -> Masked:
-    """Padding goes up to the longest row, or under XLA to the length that the batch came with."""
+    """Padding goes up to the longest row, or with room to a bound of its length."""
     rows = steps.rows
     if in_place and steps.padded and steps.inputs.shape[1] != 0:
         x, size = steps.restore(rows.flat_values), tf.shape(steps.inputs)[:2]
@@ -151,12 +152,12 @@ def _padded(steps: Steps, in_place: bool) -> Masked:
             lambda: tf.ones(size, tf.bool) if steps.mask is None else tf.cast(steps.mask, tf.bool)
         )()
         return with_mask(x, real), real
-    if steps.spare:
-        width = tf.maximum(tf.shape(steps.inputs)[1], 1)
-        real = tf.range(width) < lengths_of(rows.row_splits)[:-1, None]
-    else:
+    with mode.with_room(steps.room):
         real = padding_mask(rows, least=1)
-    return with_mask(pad_rows(rows.flat_values, real, spare=steps.spare), real), real
+        x = pad_rows(rows.flat_values, real)
+        if steps.room and rows.ragged_rank > 1:  # a mean over a row of filler would be NaN
+            x, real = (vouched(y, real_slots(outer_rows(rows))) for y in (x, real))
+        return with_mask(x, real), real
 
 
 def _beside(first: Steps, x: Any, mask: Any, in_place: bool) -> Masked:
@@ -166,8 +167,8 @@ def _beside(first: Steps, x: Any, mask: Any, in_place: bool) -> Masked:
         return x, None
     name, like = "arguments", "the first argument's outer levels"
     if getattr(x, "ragged_rank", 1) < levels:  # it has no steps
-        return checks.same_steps(name, x, outer_rows(first.rows), like).flat_values, None
-    steps = Steps(x, mask, keep_shapes=first.spare)
+        return opened(checks.same_steps(name, x, outer_rows(first.rows), like)).flat_values, None
+    steps = Steps(x, mask, allow_room=first.room)
     rows = steps.rows
     if levels > 1:
         ends = checks.same_steps(name, outer_rows(rows), outer_rows(first.rows), like).flat_values

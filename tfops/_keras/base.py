@@ -9,8 +9,15 @@ import keras
 import tensorflow as tf
 
 from tfops._core.indexing import on_host, widened
-from tfops._core.packing import Packing, SparePacking, as_rows
-from tfops._core.rows import is_compiled_whole
+from tfops._core.packing import Packing, as_rows
+from tfops._core.room import (
+    cut_to_real,
+    has_room,
+    is_compiled_whole,
+    opened,
+    real_slots,
+    where_real,
+)
 from tfops._keras.private import OwnActivityLoss, mask_keywords, mask_of, upstream
 from tfops._keras.shapes import comes_later, is_ragged, is_tensor
 from tfops._keras.sources import makes_mask
@@ -171,11 +178,17 @@ class BaseLayer(OwnActivityLoss, KnowsForm):
 
 
 def _real_values(y: Any, mask: Any, has_steps: bool, allow_zeros: bool) -> tf.Tensor:
-    """The real steps of `y`, as one batch. Under XLA, steps of zeros may follow them."""
+    """The real steps of `y`, as one batch. Under XLA, steps of zeros may lie among them."""
+    y, mask = opened(y), opened(mask)
     values, mask = (getattr(x, "flat_values", x) for x in (y, mask))
     padded = has_steps and not is_ragged(y) if mask is None else mask.shape.rank == 2
     values = as_rows(values).values if padded else values
+    if mask is None and is_ragged(y) and has_room():
+        mask = real_slots(y)
     if mask is None:
         return values
-    packing = SparePacking if allow_zeros and is_compiled_whole() else Packing
-    return packing(on_host(tf.cast)(mask, tf.bool)).pack(values)
+    mask = on_host(tf.cast)(mask, tf.bool)
+    if has_room() or (allow_zeros and is_compiled_whole()):
+        mask = tf.reshape(mask, [-1])
+        return where_real(mask, values) if allow_zeros else cut_to_real(values, mask)
+    return Packing(mask).pack(values)

@@ -4,7 +4,6 @@ Keras adds a bias with an op whose gradient, on a CPU, sums in bfloat16. Over th
 batch that sum stalls, at 256 times one term. So there the layer's arithmetic is done here.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,8 +12,9 @@ import tensorflow as tf
 from tfops._core import mode
 from tfops._core.indexing import with_shape
 from tfops._core.sums import add_bias
-from tfops._keras.private import Call, in_order, mask_of, replay, with_mask
-from tfops._keras.sublayers import is_plain_graph, walk
+from tfops._keras.private import Call, mask_of, with_mask
+from tfops._keras.stepwise import can_take_apart, layer_by_layer
+from tfops._keras.sublayers import walk
 
 
 def call_on_steps(layer: keras.Layer, inputs: Any, passed: dict[str, Any]) -> Any:
@@ -23,23 +23,20 @@ def call_on_steps(layer: keras.Layer, inputs: Any, passed: dict[str, Any]) -> An
         return layer(inputs, **passed)
     if _at_risk(layer):
         return _dense(layer, inputs)
-    bare = is_plain_graph(layer) and layer.activity_regularizer is None
-    if not (bare and in_order(layer, [inputs]) and len(layer.outputs) == 1):
+    if not can_take_apart(layer, inputs):
         return layer(inputs, **passed)
 
-    def step(call: Call, value_of: Callable[[Any], Any]) -> list[Any]:
+    def one(call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
         if _at_risk(call.operation):
-            return [_dense(call.operation, value_of(call.inputs[0]))]
-        args, kwargs = call.filled(value_of)
-        return keras.tree.flatten(call.operation(*args, **kwargs))
+            return _dense(call.operation, keras.tree.flatten((args, kwargs.get("inputs")))[0])
+        return call.operation(*args, **kwargs)
 
-    return replay(layer, keras.tree.flatten(inputs), step, lambda x, y: tf.cast(x, y.dtype))[0]
+    return layer_by_layer(layer, inputs, one)
 
 
 def design(layer: keras.Layer) -> bool:
-    """Whether tfops must add a bias itself. A GPU and XLA sum in float32 already."""
-    now = mode.current()
-    return not (now.gpu or now.inside_xla) and any(_at_risk(x) for _, x in walk(layer))
+    """Whether tfops must add a bias itself. XLA sums in float32 already, and a GPU may be idle."""
+    return not mode.current().inside_xla and any(_at_risk(x) for _, x in walk(layer))
 
 
 def _at_risk(layer: Any) -> bool:

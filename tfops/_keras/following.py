@@ -171,3 +171,26 @@ def run_with_masks(model: keras.Model, inputs: list[Masked], training: Any) -> A
     if keras.tree.is_nested(structure) and not isinstance(structure, dict) and len(outputs) == 1:
         return outputs[0]  # as the model would
     return keras.tree.pack_sequence_as(structure, outputs)
+
+
+def padding_goes_unread(model: keras.Layer, layer: keras.Layer) -> bool:
+    """Whether `model` holds `layer`, and gives the same results however far its `ToPadded` pad."""
+    if not is_plain_graph(model):
+        return False
+    seen, readers = [], []
+
+    def step(call: Call, is_padded: Callable[[Any], bool]) -> list[bool]:
+        operation = unwrapped_to_ours(call.operation)
+        seen.append(operation)
+        kinds = (layers.RNN, layers.Bidirectional, layers.GlobalAveragePooling1D)
+        sums_up = isinstance(operation, kinds) and _knows(operation, 3, at_front=True)
+        sums_up = sums_up and all(len(y.shape) == 2 for y in call.outputs)
+        if any(map(is_padded, call.inputs)) and not (sums_up or _is_ours(operation)):
+            readers.append(call)
+        own = _is_ours(operation) and any(map(is_padded, call.inputs))
+        own &= not getattr(operation, "_uses_up_mask", False)
+        pads = getattr(operation, "_pads_to_longest", False)
+        return [(own and not y.ragged) or pads for y in call.outputs]
+
+    outputs = replay(model, [False] * len(model.inputs), step)
+    return any(x is layer for x in seen) and not readers and not any(outputs)

@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -331,6 +332,16 @@ def passing_masks(layer: keras.Layer) -> Iterator[None]:
         yield
 
 
+def without_cudnn(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """On a GPU, an LSTM or a GRU would choose an op that XLA can't compile."""
+    return _patched([x for _, x in walk(layer) if hasattr(x, "use_cudnn")], "use_cudnn", False)
+
+
+def without_jit_compile(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """The property `jit_compile` would refuse, with a warning, to be set back to True."""
+    return _patched([model], "_jit_compile", False)
+
+
 def _is_rematerialised(layer: keras.Layer) -> bool:
     """A layer made under `RematScope` runs again in the backward pass, after any scope has ended.
 
@@ -531,10 +542,13 @@ def _unlifted(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable
     return create(**{**options, "experimental_enable_variable_lifting": False})
 
 
-def count_batch(means: Means, loss: tf.Tensor, steps: tf.Tensor, rows: tf.Tensor) -> None:
-    loss = tf.stop_gradient(loss) * tf.distribute.get_strategy().num_replicas_in_sync
-    for mean, count in zip(means, (steps, rows), strict=True):
-        mean.update_state(loss, tf.cast(count, mean.dtype))
+def count_batch(
+    means: Means, loss: tf.Tensor, returned: tf.Tensor, steps: tf.Tensor, rows: tf.Tensor
+) -> None:
+    """`loss` is the mean over this replica's steps, and `returned` is what Keras gets."""
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    for mean, value, count in zip(means, (loss, returned), (steps, rows), strict=True):
+        mean.update_state(tf.stop_gradient(value) * replicas, tf.cast(count, mean.dtype))
 
 
 def _correct(
@@ -589,3 +603,19 @@ def is_plain_dict(value: Any) -> bool:
         "TrackedDict",
         "_DictWrapper",
     )
+
+
+# Under a strategy, `fit` builds its model on the mean of the replicas' first batches. That fails
+# for ragged ones, and the first replica's batch serves as well.
+
+
+def build_on_first_replica(model: keras.Model) -> None:
+    build = model._maybe_symbolic_build
+
+    def on_first(iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and model._distribute_strategy is not None:
+            for *_, batches in itertools.islice(iterator, 1):
+                data_batch = model.distribute_strategy.experimental_local_results(next(batches))[0]
+        build(data_batch=data_batch)
+
+    vars(model)["_maybe_symbolic_build"] = on_first

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfops._core import mode
 from tfops._core.packing import front_mask, pad_rows
-from tfops._core.rows import is_compiled_whole
+from tfops._core.room import in_jit, is_compiled_whole, own_work
 from tfops._keras import stored
 from tfops._keras.base import BaseLayer, Form
 from tfops._keras.lost_masks import check_mask, in_its_model, lost_source
@@ -58,7 +58,8 @@ class StepLayer(stored.Stored, BaseLayer):
         if any(isinstance(x, keras.KerasTensor) for x in given):
             return super().__call__(*args, **kwargs)
         with contextlib.nullcontext() if all(map(is_ragged, given)) else in_its_model(self):
-            outputs, source = super().__call__(*args, **kwargs), None
+            with own_work():
+                outputs, source = super().__call__(*args, **kwargs), None
             if not (self._needs_mask or tf.executing_eagerly()):
                 source = lost_source(self, 0, given[0], None)
         for y in keras.tree.flatten(outputs):
@@ -76,19 +77,19 @@ class StepLayer(stored.Stored, BaseLayer):
 
     def _refuse_xla(self, training: Any, x: Any) -> None:
         """Call this where values are checked. Under XLA a failed check can only give NaN."""
-        if not is_compiled_whole() or only_finds_shapes():
+        if not is_compiled_whole() or in_jit() or only_finds_shapes():
             return
         if training or not x.dtype.is_floating:
             stored.refuse(
                 self,
                 f"`{self.name}` must not train, or work on integers, in a function that XLA "
                 "compiles. XLA drops the layer's checks, so a bad index or length would spoil the "
-                "weights or go unnoticed. Leave out `jit_compile=True`. Received: such a call, "
-                f"with training={training} on {x.dtype.name}",
+                "weights or go unnoticed. Use `tfops.jit` in place of `jit_compile=True`. "
+                f"Received: such a call, with training={training} on {x.dtype.name}",
             )
 
     def _can_keep_shapes(self) -> bool:
-        """Whether the layer gives the same results on rows that end with a spare one."""
+        """Whether the layer is known to give the same results on rows with filler."""
         return ignores_zeros(self._regularizer)
 
     def build(self, input_shape: Any) -> None:
@@ -99,9 +100,8 @@ class StepLayer(stored.Stored, BaseLayer):
             steps, others = self._read(inputs, mask)
             if self._checks_values:
                 self._refuse_xla(training, keras.tree.flatten(inputs)[0])
-            with mode.spare_row(steps.spare):
-                outputs = self._compute(steps.rows, **others)
-            return self._restore(outputs, steps)
+            with mode.with_room(steps.room):
+                return self._restore(self._compute(steps.rows, **others), steps)
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real steps, and any further arguments of `_compute`."""
@@ -115,13 +115,13 @@ class StepLayer(stored.Stored, BaseLayer):
         """The outputs in the form of the input: ragged or padded."""
         return steps.restore(outputs.flat_values)
 
-    def _steps(self, inputs: Any, mask: Any, position: int = 0, spare: bool = True) -> Steps:
-        """The steps of the input at `position`. Without `spare`, they never get a spare row."""
+    def _steps(self, inputs: Any, mask: Any, position: int = 0, room: bool = True) -> Steps:
+        """The steps of the input at `position`. Without `room`, a padded batch gets no filler."""
         if within_steps(mask):
             stored.refuse(self, misfit(inputs, mask))
             mask = None
-        keep_shapes = spare and is_compiled_whole() and self._can_keep_shapes()
-        steps = Steps(inputs, mask, keep_shapes=keep_shapes)
+        room = room and is_compiled_whole() and self._can_keep_shapes()
+        steps = Steps(inputs, mask, allow_room=room)
         self._check_mask(inputs, mask, position)
         return steps
 
@@ -170,7 +170,7 @@ class RowLayer(StepLayer):
     _uses_up_mask = True
 
     def _restore(self, outputs: Any, steps: Steps) -> Any:
-        return steps.of_real_rows(outputs)
+        return outputs
 
     def _ragged(self, *inputs: keras.KerasTensor) -> bool:
         return is_nested(inputs[0])
@@ -190,7 +190,7 @@ class WindowLayer(StepLayer):
         if not steps.padded:
             return outputs
         mask = self._output_mask(steps.inputs, steps.mask)
-        return with_logits(lambda x: pad_rows(x, mask, spare=steps.spare), outputs.flat_values)
+        return with_logits(lambda x: pad_rows(x, mask), outputs.flat_values)
 
     def _output_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return front_mask(inputs, mask, self._window.output_length)
@@ -230,11 +230,11 @@ class PairLayer(StepLayer):
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self._check_pair(shapes_of(inputs))
         masks = masks_of(inputs, mask)
-        spare = not any(map(is_ragged, inputs))  # either both get a spare row, or neither does
-        x = self._steps(inputs[0], masks[0], 0, spare)
+        room = not any(map(is_ragged, inputs))  # either both get filler, or neither does
+        x = self._steps(inputs[0], masks[0], 0, room)
         if self._other_needs_mask:
-            return self._steps(inputs[1], masks[1], 1, spare), {"x": x.rows}
-        return Steps(inputs[1], masks[1], keep_shapes=x.spare), {"x": x.rows}
+            return self._steps(inputs[1], masks[1], 1, room), {"x": x.rows}
+        return Steps(inputs[1], masks[1], allow_room=x.room), {"x": x.rows}
 
     def _check_pair(self, shapes: Any) -> None:
         if len(shapes) != 2 or not is_pair(shapes) or min(map(len, shapes)) < 2:
@@ -285,7 +285,7 @@ class GrowingLayer(PairLayer):
         if not steps.padded:
             return outputs
         mask = self._grown_mask(steps.inputs, steps.mask)
-        return with_logits(lambda x: pad_rows(x, mask, spare=steps.spare), outputs.values)
+        return with_logits(lambda x: pad_rows(x, mask), outputs.values)
 
     def _grown_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return front_mask(inputs, mask, lambda length: length * self._factor)

@@ -1,8 +1,9 @@
 """Which of a user's layers, losses and metrics are known to treat each step alone.
 
-Only those may be shown the slots of a spare row. Any other could mix them with the real steps.
+Only those may be shown filler unwatched. Any other could mix it with the real steps.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,8 +11,17 @@ import tensorflow as tf
 from keras import layers
 
 from tfops._core.indexing import aligned
-from tfops._keras.private import takes_training
-from tfops._keras.sublayers import is_graph, walk
+from tfops._core.room import handed_out, vouched
+from tfops._keras.private import (
+    Call,
+    in_order,
+    mask_of,
+    replay,
+    takes_training,
+    with_logits,
+    with_mask,
+)
+from tfops._keras.sublayers import is_graph, is_plain_graph, walk
 
 _ALONE = {
     *(layers.Dense, layers.EinsumDense, layers.Embedding, layers.Identity, layers.InputLayer),
@@ -83,22 +93,62 @@ def takes_step_mask(layer: keras.Layer) -> bool:
     return treats_steps_alone(layer)
 
 
-def call_with_step_mask(layer: keras.Layer, x: Any, real: tf.Tensor, training: Any) -> Any:
-    """Call a layer that `takes_step_mask`, so that its batch norms see the `real` steps alone.
+def call_with_filler(layer: Any, x: Any, real: tf.Tensor, training: Any) -> Any:
+    """Call a layer on flat values, of which only some are `real` steps.
 
-    Each is handed the mask directly. On its way through a model, many layers would drop it.
+    Each batch norm in it is handed the mask directly, since on its way through a model many layers
+    would drop one. A layer that isn't known to treat steps alone is left for `tfops.jit` to watch.
     """
-    if type(layer) is keras.Sequential:
-        if is_graph(layer):
-            x = tf.cast(x, layer.inputs[0].dtype) if tf.is_tensor(x) else x  # as the model would
-        for inner in layer.layers:
-            x = call_with_step_mask(inner, x, real, training)
-        return x
     passed = {"training": training} if training is not None and takes_training(layer) else {}
-    if type(layer) is not layers.BatchNormalization:
-        return layer(x, **passed)
-    mask = tf.broadcast_to(aligned(real, x.shape.rank - 1), tf.shape(x)[:-1])
-    return tf.identity(layer(x, mask=mask, **passed))  # a copy has no mask for the next layer
+    is_norm = type(layer) is layers.BatchNormalization and layer.activity_regularizer is None
+    if is_norm or treats_steps_alone(layer):
+        x = keras.tree.map_structure(lambda y: _changed(vouched, y, real), x)
+        if not is_norm:
+            return keras.tree.map_structure(
+                lambda y: _changed(handed_out, y, real), layer(x, **passed)
+            )
+        mask = tf.broadcast_to(aligned(real, x.shape.rank - 1), tf.shape(x)[:-1])
+        y = tf.identity(layer(x, mask=mask if mask_of(x) is None else mask & mask_of(x), **passed))
+        return _changed(handed_out, y if mask_of(x) is None else with_mask(y, mask_of(x)), real)
+    if type(layer) is keras.Sequential and not is_graph(layer) and not layer.activity_regularizer:
+        for inner in layer.layers:
+            x = call_with_filler(inner, x, real, training)
+        return x
+
+    def one(call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+        operation = call.operation
+        if not isinstance(operation, keras.Layer):
+            return operation(*args, **kwargs)
+        own = kwargs.get("training")
+        if len(args) == 1 and all(kwargs[key] is None for key in kwargs.keys() - {"training"}):
+            return call_with_filler(operation, args[0], real, training if own is None else own)
+        return operation(*args, **kwargs)
+
+    return layer_by_layer(layer, x, one) if can_take_apart(layer, x) else layer(x, **passed)
+
+
+def _changed(change: Callable[..., tf.Tensor], x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """`x` with other filler, and with its logits and its mask."""
+    y = with_logits(lambda z: change(z, real), x)
+    return y if mask_of(x) is None else with_mask(y, change(mask_of(x), real))
+
+
+def can_take_apart(layer: keras.Layer, inputs: Any) -> bool:
+    """Whether `layer` does nothing with `inputs` but run a graph that has one output."""
+    bare = is_plain_graph(layer) and layer.activity_regularizer is None
+    return bare and in_order(layer, [inputs]) and len(layer.outputs) == 1
+
+
+def layer_by_layer(model: keras.Model, inputs: Any, make_call: Callable[..., Any]) -> Any:
+    """Run the graph of `model`, with `make_call(call, args, kwargs)` for each of its calls."""
+
+    def step(call: Call, value_of: Callable[[Any], Any]) -> list[Any]:
+        return keras.tree.flatten(make_call(call, *call.filled(value_of)))
+
+    def enter(x: Any, declared: keras.KerasTensor) -> Any:
+        return x if x.dtype == declared.dtype else tf.cast(x, declared.dtype)  # as the model would
+
+    return replay(model, keras.tree.flatten(inputs), step, enter)[0]
 
 
 def ignores_zeros(regularizer: Any) -> bool:

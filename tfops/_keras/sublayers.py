@@ -79,7 +79,8 @@ def own_methods(model: keras.Model) -> list[str]:
     """Those of Keras's methods that a subclass, or the model itself, has replaced."""
     classes = [x for x in type(model).__mro__ if x.__module__.split(".")[0] not in _LIBRARIES]
     names = {name for x in classes for name, value in vars(x).items() if callable(value)}
-    names |= {name for name in ("call", "train_step", "test_step") if name in vars(model)}
+    given = {name: vars(model).get(name) for name in ("call", "train_step", "test_step")}
+    names |= {name for name, x in given.items() if x and not hasattr(x, "set_by_jit")}
     return sorted(name for name in names - _HARMLESS if hasattr(keras.Model, name))
 
 

@@ -1,5 +1,6 @@
 """Running a layer that wants padded input on ragged rows."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,9 @@ import keras
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.indexing import first_rows, on_host
-from tfops._core.packing import Packing, SparePacking, as_rows
+from tfops._core.indexing import on_host
+from tfops._core.packing import as_rows, packing_for
+from tfops._core.room import closed, fitted, in_jit
 from tfops._core.rows import with_innermost
 from tfops._keras import stored
 from tfops._keras.advice import check_for_on_padded
@@ -16,7 +18,13 @@ from tfops._keras.arguments import Arguments, Axis, must_stay_in_line, padded_ar
 from tfops._keras.base import register
 from tfops._keras.by_length import obstacle, run_by_length
 from tfops._keras.following import follows_mask, run_with_masks
-from tfops._keras.private import masks_of, passing_masks, take_signatures, with_logits
+from tfops._keras.private import (
+    masks_of,
+    passing_masks,
+    take_signatures,
+    with_logits,
+    without_cudnn,
+)
 from tfops._keras.shapes import (
     Shape,
     comes_later,
@@ -97,6 +105,7 @@ class OnPadded(Proxy, StepLayer):
         given = Arguments(self, args, kwargs)
         have_steps = self._probe(given, lambda x: is_ragged(x) or given.mask(x) is not None)
         known, by_length = self._design(given, self._is_padded(given))
+        self._check_nested_statistics(given)
         in_place = must_stay_in_line(given) and not by_length
         with mode.for_layer(given.training):
             steps = self._steps(given.first, given.mask(given.first))
@@ -104,32 +113,29 @@ class OnPadded(Proxy, StepLayer):
                 if x is not given.first and x.shape.rank > 2 and not given.named("attention_mask"):
                     self._check_mask(x, given.mask(x), position)
             padded = padded_arguments(given, steps, in_place)
-        if by_length:
-            outputs = run_by_length(self, given, padded, have_steps)
-        elif known and (inputs := given.for_graph()):
-            with passing_masks(self.layer):
-                outputs = run_with_masks(
-                    self.layer, [padded[id(x)] for x in inputs], given.training
+        with without_cudnn(self.layer) if in_jit() else contextlib.nullcontext():
+            if by_length:
+                outputs = run_by_length(self, given, padded, have_steps)
+            elif known and (inputs := given.for_graph()):
+                with passing_masks(self.layer):
+                    masked = [padded[id(x)] for x in inputs]
+                    outputs = run_with_masks(self.layer, masked, given.training)
+            else:
+                outputs = given.call(
+                    lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1]
                 )
-        else:
-            outputs = given.call(
-                lambda x: padded[id(x)][0], lambda x: padded.get(id(x), [None])[-1]
-            )
         real = padded[id(given.first)][1]
 
         def with_steps(y: tf.Tensor) -> tf.Tensor:
             y = checks.same_steps("outputs", y, real, "the first argument, or a known length")
             places = on_host(tf.reverse)(real, [1]) if self._reverses and not by_length else real
-            values = (SparePacking if steps.spare else Packing)(places).pack(as_rows(y).values)
-            if steps.spare:  # drop the step that was added to a batch with none
-                values = first_rows(values, tf.shape(steps.rows.values)[0])
-            return steps.restore(values)
+            values = packing_for(places).pack(as_rows(y).values)
+            return steps.restore(fitted(values, steps.rows.flat_values) if steps.room else values)
 
         def without_steps(y: tf.Tensor) -> Any:
-            y = tf.identity(y)
-            return y if steps.spare else with_innermost(steps.rows, y, None)
+            return closed(with_innermost(steps.rows, tf.identity(y), None))
 
-        with mode.for_layer(given.training):
+        with mode.for_layer(given.training), mode.with_room(steps.room):
             flat = [
                 with_logits(with_steps if has_steps else without_steps, y)
                 for y, has_steps in zip(keras.tree.flatten(outputs), have_steps, strict=True)
@@ -147,12 +153,27 @@ class OnPadded(Proxy, StepLayer):
             return True, False
         if self.follows_mask or not any(map(is_padded, given.tensors)):
             return False, False
+        if in_jit() and not comes_later(given.first):
+            raise ValueError(
+                "Under `tfops.jit`, `layer` must be known to follow a mask, since running once for "
+                "each length can't be compiled. If it does follow one, pass `follows_mask=True`. "
+                f"Received: the {type(self.layer).__name__} `{self.layer.name}`"
+            )
         dense = [x for x, rank in zip(given.tensors, ranks, strict=True) if rank is None]
         if not comes_later(given.first) and (message := obstacle(self.layer, given, dense)):
             stored.refuse(self, message)
             return False, False
         self._by_length, self.supports_jit = True, False
         return False, True
+
+    def _check_nested_statistics(self, given: Arguments) -> None:
+        """The inner rows that `tfops.jit` adds copy the first, so a norm would count them."""
+        norms = [x for _, x in walk(self.layer) if isinstance(x, keras.layers.BatchNormalization)]
+        if in_jit() and norms and given.training and getattr(given.first, "ragged_rank", 1) > 1:
+            raise ValueError(
+                "Under `tfops.jit`, `layer` must not train a batch norm on nested rows; put the "
+                f"norm in a `PerStep` outside. Received: `{norms[0].name}` in `{self.name}`"
+            )
 
     @staticmethod
     def _is_padded(given: Arguments) -> Callable[[Any], bool]:

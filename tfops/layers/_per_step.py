@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import beside, first_rows, on_host, pad_to, sizes
-from tfops._core.rows import real_slots, spoiled_if, with_stand_ins
+from tfops._core.room import closed, opened, real_slots
+from tfops._core.rows import spoiled_if
 from tfops._keras import stored
 from tfops._keras.advice import check_for_per_step
 from tfops._keras.base import register
@@ -18,7 +19,7 @@ from tfops._keras.shapes import Shape, comes_later, is_ragged, split_shape
 from tfops._keras.sources import makes_mask
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps, within_steps
-from tfops._keras.stepwise import call_with_step_mask, takes_step_mask, treats_steps_alone
+from tfops._keras.stepwise import call_with_filler, takes_step_mask, treats_steps_alone
 from tfops._keras.sublayers import build_by_call, walk
 from tfops._keras.wrapper import Wrapper, check_layer
 
@@ -102,27 +103,24 @@ class PerStep(Wrapper, StepLayer):
         steps = self._steps(first, mask)
         others = [steps.select(checks.same_steps("inputs", x, first, "the first")) for x in others]
         flat = [x.flat_values for x in (steps.rows, *others)]
-        passed = {"training": training} if training is not None and self._takes_training else {}
         made: list[tf.Tensor] = []
 
         def run(flat: list[tf.Tensor]) -> tf.Tensor:
             if inner_mask is not None:  # `_guarded` may have added a step
-                fitted = pad_to(inner_mask, tf.shape(flat[0])[0], 0, True)
-                flat = [with_mask(tf.identity(x), fitted) for x in flat]
-            outputs = call_on_steps(self.layer, keras.tree.pack_sequence_as(inputs, flat), passed)
+                size = tf.shape(flat[0])[0]
+                own = inner_mask if steps.room else pad_to(inner_mask, size, 0, True)
+                flat = [with_mask(tf.identity(x), own) for x in flat]
+            x = keras.tree.pack_sequence_as(inputs, flat)
+            if steps.room:
+                outputs = call_with_filler(self.layer, x, real_slots(steps.rows), training)
+            else:
+                given = training is not None and self._takes_training
+                outputs = call_on_steps(self.layer, x, {"training": training} if given else {})
             made.append(mask_of(self._one(outputs)))
             return outputs
 
-        real = real_slots(steps.rows) if steps.spare else None
-        if real is not None:
-            flat = [with_stand_ins(x, real) for x in flat]
-        if real is not None and not treats_steps_alone(self.layer):
-            with OnlyIf(tf.reduce_any(real)):
-                x = keras.tree.pack_sequence_as(inputs, flat)
-                values = self._one(call_with_step_mask(self.layer, x, real, training))
-        else:
-            values = self._guarded(run, flat, real) if self._may_count_steps(flat) else run(flat)
-        if steps.spare and differ is not None:
+        values = self._guarded(run, flat, steps) if self._may_count_steps(flat) else run(flat)
+        if steps.room and differ is not None:
             values = with_logits(lambda x: spoiled_if(differ, x), values)
         return self._masked(steps.restore(values), steps, inner_mask is not None, *made)
 
@@ -133,8 +131,9 @@ class PerStep(Wrapper, StepLayer):
         """
         rank = 0 if made is None else made.shape.rank
         if rank == 1 or (rank == 2 and got_inner):
-            count = tf.shape(steps.rows.flat_values)[0]
-            return with_mask(outputs, steps.restore(on_host(first_rows)(made, count)))
+            if not steps.room:  # `_guarded` may have added a step
+                made = on_host(first_rows)(made, tf.shape(steps.rows.flat_values)[0])
+            return with_mask(outputs, steps.restore(made))
         if self._makes_mask:
             stored.refuse(
                 self,
@@ -163,13 +162,11 @@ class PerStep(Wrapper, StepLayer):
             return isinstance(getattr(self.layer, "activation", None), keras.Layer)
         return any(x.dtype.is_floating for x in flat) or bool(self.layer.weights)
 
-    def _guarded(
-        self, run: Callable[..., tf.Tensor], flat: list[tf.Tensor], real: tf.Tensor | None
-    ) -> tf.Tensor:
+    def _guarded(self, run: Callable[..., tf.Tensor], flat: list[Any], steps: Steps) -> tf.Tensor:
         """Run the layer safely on a batch that may have no steps.
 
-        Statistics over no steps are NaN. So the layer gets a stand-in step, and its updates are
-        dropped.
+        Statistics over no steps are NaN. So the layer gets filler or a stand-in step, and its
+        updates are dropped.
         """
         count = tf.shape(flat[0])[0]
 
@@ -178,11 +175,11 @@ class PerStep(Wrapper, StepLayer):
             shape = [tf.maximum(1 - count, 0), *sizes(x)[1:]]
             return beside(x, lambda: tf.concat([x, make(shape, x.dtype)], 0))()
 
-        with OnlyIf(count > 0 if real is None else tf.reduce_any(real)) as scope:
-            y = run(list(map(at_least_one, flat)))
+        with OnlyIf(tf.reduce_any(real_slots(steps.rows)) if steps.room else count > 0) as scope:
+            y = run(flat if steps.room else list(map(at_least_one, flat)))
         for loss in scope.losses:
             self.add_loss(loss)
-        return with_logits(lambda x: first_rows(x, count), y)
+        return y if steps.room else with_logits(lambda x: first_rows(x, count), y)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         mask = next(iter(_masks(inputs, mask)), None)
@@ -228,11 +225,11 @@ def _compared(first: Any, others: list[Any]) -> tuple[Any, tf.Tensor | None]:
     for other in others:
         if other is not first:
             other = checks.same_steps("mask", other, first, "the first input's")
-            a, b = (tf.cast(getattr(x, "flat_values", x), tf.bool) for x in (first, other))
+            a, b = (tf.cast(getattr(opened(x), "flat_values", x), tf.bool) for x in (first, other))
             counts.append(tf.reduce_sum(tf.cast(tf.not_equal(a, b), tf.int32)))
     if not counts:
         return first, None
     unlike = tf.reduce_max(counts)
     message = "The inputs must have the same mask. Received: masks that differ at {} steps"
     a = checks.require(a, tf.equal(unlike, 0), message, unlike)
-    return first.with_flat_values(a) if is_ragged(first) else a, unlike > 0
+    return closed(first.with_flat_values(a)) if is_ragged(first) else a, unlike > 0

@@ -41,7 +41,7 @@ class RaggedReshape(StepLayer):
         return Steps(inputs, mask, keep_masked=True), {}
 
     def _compute(self, rows: tf.RaggedTensor) -> tf.RaggedTensor:
-        return rows.with_flat_values(raw.reshape(rows.flat_values, [0, *self.target_shape]))
+        return raw.reshape(rows, [0, *self.target_shape])
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return None if within_steps(mask) else mask

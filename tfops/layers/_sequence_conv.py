@@ -106,13 +106,12 @@ class SequenceConv(ConvLayer, WindowLayer):
             [mask] = masks_of(inputs, [mask])
         with mode.for_layer(training):
             steps, _ = self._read(inputs, mask)
-            state = None if initial_state is None else steps.for_each_row(initial_state)
-            options: dict[str, Any] = {"initial_state": state, "return_state": self.return_state}
-            with mode.spare_row(steps.spare):
+            options: Any = {"initial_state": initial_state, "return_state": self.return_state}
+            with mode.with_room(steps.room):
                 found = raw.sequence_conv(steps.rows, **self._convolution(inputs.dtype), **options)
-            rows, state = found if self.return_state else (found, None)
-            outputs = self._restore(self._activate(rows), steps)
-            return [outputs, steps.of_real_rows(state)] if self.return_state else outputs
+                rows, state = found if self.return_state else (found, None)
+                outputs = self._restore(self._activate(rows), steps)
+            return [outputs, state] if self.return_state else outputs
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return [mask, None] if self.return_state else super().compute_mask(inputs, mask)

@@ -46,7 +46,7 @@ class SequenceExpand(StepLayer):
         else:
             rule = "`per_row` must have one entry for each row of `steps`. Received: {} for {} rows"
             per_row = checks.same_sizes(inputs[0], tf.shape(inputs[0])[0], steps.row_count, rule)
-        return steps, {"per_row": steps.for_each_row(per_row)}
+        return steps, {"per_row": per_row}
 
     def _compute(self, rows: tf.RaggedTensor, per_row: Any = None) -> tf.RaggedTensor:
         return raw.sequence_expand(per_row, rows)

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfops import raw
 from tfops._core import checks
 from tfops._core.indexing import on_host, with_shape
+from tfops._core.room import closed
 from tfops._core.rows import innermost_splits, lengths_of
 from tfops._keras.base import register
 from tfops._keras.private import with_mask
@@ -54,15 +55,14 @@ class SequenceTopK(RowLayer):
         if not self.mask_filler:
             return outputs
         splits, values = innermost_splits(steps.rows), getattr(outputs, "flat_values", outputs)
-        count = tf.shape(values)[0]
 
         @on_host
         def real() -> tf.Tensor:
-            found = tf.range(self.k, dtype=splits.dtype) < lengths_of(splits)[:count, None]
+            found = tf.range(self.k, dtype=splits.dtype) < lengths_of(splits)[:, None]
             return with_shape(found, values.shape[:2])
 
         nested = values is not outputs
-        return with_mask(outputs, outputs.with_flat_values(real()) if nested else real())
+        return with_mask(outputs, closed(outputs.with_flat_values(real())) if nested else real())
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._features(input_shape)

@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.packing import pad_rows, padding_mask
-from tfops._core.rows import with_innermost
+from tfops._core.room import closed, in_jit, longest_of
+from tfops._core.rows import innermost_splits, with_innermost
 from tfops._keras.base import register
-from tfops._keras.private import with_mask
+from tfops._keras.following import padding_goes_unread
+from tfops._keras.private import outermost, with_mask
 from tfops._keras.shapes import Shape, comes_later, split_shape
 from tfops._keras.step_layer import RowLayer
 
@@ -41,7 +43,7 @@ class ToPadded(RowLayer):
         super().__init__(**kwargs)
         if length is not None:
             length = checks.integer("length", length, 1, checks.MAX_STEPS)
-        self.length = length
+        self.length, self._pads_to_longest = length, length is None
         self.pad_value = pad_value.item() if isinstance(pad_value, np.generic) else pad_value
         if not isinstance(self.pad_value, int | float | str):
             raise TypeError(
@@ -49,9 +51,9 @@ class ToPadded(RowLayer):
             )
 
     def _compute(self, rows: tf.RaggedTensor) -> Any:
-        real = padding_mask(rows, self.length, least=1)
+        real = _real_steps(self, rows)
         padded = pad_rows(rows.flat_values, real, self._fill(rows.dtype))
-        return with_mask(with_innermost(rows, padded, None), with_innermost(rows, real, None))
+        return with_mask(*(closed(with_innermost(rows, x, None)) for x in (padded, real)))
 
     def _can_keep_shapes(self) -> bool:
         return False  # the longest row sets the length, or must be checked against it
@@ -90,10 +92,10 @@ class PaddingMask(RowLayer):
 
     def __init__(self, length: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.length = length
+        self.length, self._pads_to_longest = length, length is None
 
     def _compute(self, rows: tf.RaggedTensor) -> Any:
-        return with_innermost(rows, padding_mask(rows, self.length, least=1), None)
+        return closed(with_innermost(rows, _real_steps(self, rows), None))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*split_shape(input_shape)[0][:-1], self.length)
@@ -103,3 +105,17 @@ class PaddingMask(RowLayer):
 
     def _output_dtype(self, first: keras.KerasTensor) -> str:
         return "bool"
+
+
+def _real_steps(layer: ToPadded | PaddingMask, rows: tf.RaggedTensor) -> tf.Tensor:
+    """`tfops.jit` rounds the padded length up, but only if nothing can tell."""
+    if layer.length or not in_jit() or padding_goes_unread(outermost(layer), layer):
+        return padding_mask(rows, layer.length, least=1)
+    known = longest_of(innermost_splits(rows))
+    if known is None or (longest := known(True)) is None:
+        raise ValueError(
+            f"Under `tfops.jit`, `{layer.name}` must have a `length` for rows that were masked or "
+            "nested on the way; or else put the layer that follows it in `OnPadded`. "
+            "Received: length=None"
+        )
+    return padding_mask(rows, least=1, longest=longest)

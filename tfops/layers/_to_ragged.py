@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfops._core import checks, mode
 from tfops._core.indexing import on_host
+from tfops._core.room import closed, opened
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape, is_ragged, split_shape
 from tfops._keras.step_layer import StepLayer
@@ -42,9 +43,9 @@ class ToRagged(StepLayer):
             # The outer rows are ragged, and the innermost ones padded.
             if ragged and is_ragged(mask) and mask.flat_values.shape.rank == 2:
                 mask = checks.same_steps("mask", mask, inputs, "the input")
-                inner = Steps(inputs.flat_values, mask.flat_values).rows
+                inner = Steps(opened(inputs).flat_values, opened(mask).flat_values).rows
                 inner = on_host(inner.with_row_splits_dtype)(inputs.row_splits.dtype)
-                rows = inputs.with_flat_values(inner)
+                rows = closed(inputs.with_flat_values(inner))
             else:
                 rows = self._steps(inputs, mask).rows
         # TensorFlow's own ragged tensors have int64 splits, and don't combine with others.

@@ -19,7 +19,7 @@ from tfops._core import mode
 from tfops._core.indexing import ceil_div, on_host, sizes, take
 from tfops._core.kernel import few_sizes
 from tfops._core.op import shared
-from tfops._core.rows import has_spare_row, lengths_of, runs, splits_of
+from tfops._core.rows import lengths_of, runs, splits_of
 from tfops.raw._windows import Window, reads_of_steps
 
 MAX_DILATION = 8  # each row costs a gap of about half the window's span, however short it is
@@ -34,8 +34,6 @@ class Layout(NamedTuple):
 
 def suits(window: Window) -> bool:
     """Whether the windows leave no holes, and each starts at or before its own step."""
-    if has_spare_row():  # then XLA fuses the gathers with the rest of the model
-        return False
     plain = window.dilation == 1 or (window.stride == 1 and window.dilation <= MAX_DILATION)
     return plain and window.stride <= window.size and -window.span < window.start <= 0
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.op import Op, no_autograph
+from tfops._core.room import closed, opened
 
 _RESHAPE = Op(tf.reshape, lambda g, x, target: tf.reshape(g, tf.shape(x)))
 
@@ -38,11 +39,12 @@ def reshape(x: Any, shape: Sequence[int]) -> tf.Tensor | tf.RaggedTensor:
         check_shape("shape", shape),
     )
     sizes = infer_sizes("shape", shape, values.shape.as_list())
+    keeps_rows = is_ragged and (shape[0] == 0 or _same_step(values.shape.as_list(), sizes))
+    if keeps_rows:
+        values = opened(x).flat_values
     result = _RESHAPE(values, layout=(_target(values, shape, sizes),))
     result.set_shape(sizes)
-    if is_ragged and (shape[0] == 0 or _same_step(values.shape.as_list(), sizes)):
-        return x.with_flat_values(result)
-    return result
+    return closed(x.with_flat_values(result)) if keeps_rows else result
 
 
 def check_shape(name: str, shape: Any) -> list[int]:

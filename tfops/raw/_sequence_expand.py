@@ -5,8 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, widened
-from tfops._core.op import Op, no_autograph, one_call
+from tfops._core.indexing import of_row, on_host, widened
+from tfops._core.op import Op, one_call
+from tfops._core.room import ragged_op
 from tfops._core.rows import (
     checked_splits,
     innermost_splits,
@@ -18,7 +19,7 @@ from tfops._core.rows import (
 from tfops._core.sums import row_sums
 
 
-@no_autograph
+@ragged_op
 def sequence_expand(x: Any, y: tf.RaggedTensor) -> tf.RaggedTensor:
     """Repeat each entry of `x` at every step of its row of `y`.
 
@@ -52,15 +53,15 @@ def _expand(x: tf.Tensor, steps: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 def to_steps(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """Give each step the entry of `x` for its `row`."""
     if not x.dtype.is_floating:
-        return on_host(tf.gather)(x, row)
-    return Op(lambda x, row, _: tf.gather(x, row), _backward)(x, layout=(row, splits))
+        return on_host(of_row)(x, row)
+    return Op(lambda x, row, _: of_row(x, row), _backward)(x, layout=(row, splits))
 
 
 def _backward(g: tf.Tensor, x: tf.Tensor, row: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     return tf.cast(row_sums(widened(g), splits), x.dtype)
 
 
-@no_autograph
+@ragged_op
 def sequence_positions(x: tf.RaggedTensor) -> tf.RaggedTensor:
     """Each step's place in its innermost row, from 0.
 

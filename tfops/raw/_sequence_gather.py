@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, take
-from tfops._core.op import no_autograph, one_call
+from tfops._core.op import one_call
 from tfops._core.packing import pick
+from tfops._core.room import ragged_op
 from tfops._core.rows import (
     checked_splits,
     innermost_splits,
     lengths_of,
-    ordinary,
     require_none,
     same_outer_rows,
     slots_of,
@@ -20,7 +20,7 @@ from tfops._core.rows import (
 )
 
 
-@no_autograph
+@ragged_op
 def sequence_gather(x: tf.RaggedTensor, indices: tf.RaggedTensor) -> tf.RaggedTensor:
     """Step `j` of each row is step `indices[j]` of the same row of `x`.
 
@@ -63,10 +63,8 @@ def _sources(
     slots = slots_of(checked_splits("indices", tf.size(indices), own), tf.size(indices))
     lengths = lengths_of(splits)
     length = take(lengths, slots.row)
-    # False for the slots of a spare row, whose indices aren't checked.
-    counts = take(tf.cast(ordinary(lengths >= 0), tf.int32), slots.row) > 0
     inside = (indices >= 0) & (indices < tf.cast(length, indices.dtype))
-    wrong = counts & ~inside & tf.not_equal(indices, -1)
+    wrong = ~inside & tf.not_equal(indices, -1) & (slots.length > 0)  # filler has no row
     sources = require_none(
         tf.where(inside, tf.gather(splits, slots.row) + tf.cast(indices, tf.int32), total),
         wrong,

@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import accumulator, widened, with_shape
-from tfops._core.op import Op, no_autograph
+from tfops._core.op import Op
+from tfops._core.room import ragged_op
 from tfops._core.rows import as_matrix, over_rows, row_of, with_features
 from tfops._core.sums import add_bias
 from tfops.raw._sequence_expand import to_steps
@@ -17,7 +18,7 @@ from tfops.raw._sequence_pool import pool_rows
 SMALL_EPSILON = 1e-6
 
 
-@no_autograph
+@ragged_op
 def sequence_group_norm(
     x: tf.RaggedTensor,
     gamma: Any = None,

@@ -4,8 +4,9 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, scatter_sum
-from tfops._core.op import no_autograph, one_call
-from tfops._core.packing import Packing
+from tfops._core.op import one_call
+from tfops._core.packing import packing_for
+from tfops._core.room import carry_longest, has_room, ragged_op
 from tfops._core.rows import (
     checked_splits,
     innermost_splits,
@@ -19,7 +20,7 @@ from tfops.raw._sequence_gather import check_ids
 NEST_RULE = "`ids` must not repeat an id after a -1, which would join two words"
 
 
-@no_autograph
+@ragged_op
 def sequence_nest(x: tf.RaggedTensor, ids: tf.RaggedTensor) -> tf.RaggedTensor:
     """Nest each innermost row, so that its inner row `i` holds the steps with the id `i`.
 
@@ -39,19 +40,26 @@ def sequence_nest(x: tf.RaggedTensor, ids: tf.RaggedTensor) -> tf.RaggedTensor:
     ids = check_ids("ids", checks.same_steps("ids", ids, checks.ragged("x", x), "`x`"))
     values, outer, inner = nest(x.flat_values, innermost_splits(x), ids)
     inner = on_host(tf.cast)(inner, x.row_splits.dtype)
-    return with_innermost(x, tf.RaggedTensor.from_row_splits(values, inner, validate=False), outer)
+    carry_longest(innermost_splits(x), inner, None)
+    nested = with_innermost(
+        x, tf.RaggedTensor.from_row_splits(values, inner, validate=False), outer
+    )
+    carry_longest(innermost_splits(x), nested.nested_row_splits[-2], None)
+    return nested
 
 
 @one_call(1, 1, 1)
 def nest(x: tf.Tensor, splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
     """The steps that are kept, and the splits of the outer and the inner rows."""
     kept, *nested = _nested(checked_splits("x", tf.shape(x)[0], splits), ids)
-    return [Packing(kept).pack(x), *nested]
+    return [packing_for(kept).pack(x), *nested]
 
 
 @on_host
 def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
     slots = slots_of(splits, tf.size(ids))
+    if has_room():
+        ids = tf.where(slots.length > 0, ids, -1)
     ids = require_none(
         ids,
         (ids < -1) | (ids >= checks.MAX_ROWS),
@@ -89,5 +97,12 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
     message = f"`ids` must make at most {checks.MAX_ROWS} inner rows in all. Received: {{}}"
     rises = checks.require(rises, count <= checks.MAX_ROWS, message, count)
     opened, count = splits_of(rises), tf.reduce_sum(rises)
+    if has_room():
+        count = tf.size(ids)
+        message = (
+            "Under `tfops.jit`, `ids` must not skip so many that there are more inner rows than "
+            "steps. Received: {} inner rows, with room for {}"
+        )
+        rises = checks.require(rises, opened[-1] <= count, message, opened[-1], count)
     lengths = scatter_sum(tf.cast(kept, tf.int32), opened[1:], count + 1)[1:]
     return [checks.after(rises, kept), tf.gather(opened, splits), splits_of(lengths)]

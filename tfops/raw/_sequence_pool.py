@@ -5,16 +5,17 @@ import math
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import corrected, is_finite, on_host, scatter_sum, take, widened
+from tfops._core.indexing import corrected, is_finite, of_row, on_host, scatter_sum, take, widened
 from tfops._core.kernel import kernel
-from tfops._core.op import Op, Saving, no_autograph, shared
+from tfops._core.op import Op, Saving, shared
+from tfops._core.room import ragged_op
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, slots_of, with_innermost
 from tfops._core.sums import over_counts, row_maxima, row_sums
 
 POOL_TYPES = ("sum", "average", "mean", "sqrt", "max", "first", "last")
 
 
-@no_autograph
+@ragged_op
 def sequence_pool(
     x: tf.RaggedTensor, pool_type: str, *, pad_value: float = 0.0
 ) -> tf.Tensor | tf.RaggedTensor:
@@ -104,12 +105,12 @@ def _backward(
         return take(g, _row_if_picked(splits, tf.shape(x)[0], pool_type))
     if pool_type != "max":
         g = tf.cast(_divided(widened(g), splits, pool_type), x.dtype)
-        return tf.gather(g, row_of(splits, tf.shape(x)[0]))
+        return of_row(g, row_of(splits, tf.shape(x)[0]))
     row, peaks = saved[0], widened(saved[1])
-    [hits] = _hits.map([widened(x), tf.gather(peaks, row)])
+    [hits] = _hits.map([widened(x), of_row(peaks, row)])
     ties = tf.maximum(row_sums(hits, splits, rounds=1), 1)
     shares = widened(g) / tf.where(tf.equal(peaks, peaks), ties, peaks)  # NaN spreads to its row
-    return tf.cast(hits * tf.gather(shares, row), x.dtype)
+    return tf.cast(hits * of_row(shares, row), x.dtype)
 
 
 @kernel()

@@ -3,14 +3,15 @@
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, widened
+from tfops._core.indexing import of_row, on_host, widened
 from tfops._core.kernel import kernel
-from tfops._core.op import Op, Saving, no_autograph, shared
+from tfops._core.op import Op, Saving, shared
+from tfops._core.room import ragged_op
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, with_features
 from tfops._core.sums import reciprocal, row_maxima, row_sums
 
 
-@no_autograph
+@ragged_op
 def sequence_softmax(x: tf.RaggedTensor) -> tf.RaggedTensor:
     """For each feature, `exp(x) / sum(exp(x))` over the steps of each innermost row.
 
@@ -47,15 +48,15 @@ def _backward(
 ) -> tf.Tensor:
     # Computed again, and not saved, so that second derivatives can go through it.
     y = _shares(x, splits, row, peaks)
-    return y * (g - tf.gather(row_sums(g * y, splits), row))
+    return y * (g - of_row(row_sums(g * y, splits), row))
 
 
 def _shares(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor, peaks: tf.Tensor) -> tf.Tensor:
-    [powers] = _powers.map([x, tf.gather(peaks, row)])
+    [powers] = _powers.map([x, of_row(peaks, row)])
     # Add 1 to the sum of an empty row, to keep its reciprocal finite.
     empty = tf.cast(on_host(lambda: tf.equal(lengths_of(splits), 0)[:, None])(), x.dtype)
     sums = tf.add_n([row_sums(powers, splits), tf.tile(empty, [1, x.shape[1]])])
-    return powers * tf.gather(reciprocal(sums), row)
+    return powers * of_row(reciprocal(sums), row)
 
 
 @kernel()

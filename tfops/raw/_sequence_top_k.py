@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from tfops._core import checks, mode
 from tfops._core.indexing import ceil_div, is_finite, on_host, shortcut, take, widened, with_filler
-from tfops._core.op import Op, no_autograph
+from tfops._core.op import Op
+from tfops._core.room import length_bound, ragged_op
 from tfops._core.rows import (
     as_matrix,
     lengths_of,
     over_rows,
-    padded_length,
     row_of,
     slots_of,
     splits_of,
@@ -29,7 +29,7 @@ LEAST_TILE = 3  # the fewest steps in a tile; smaller tiles cost more than they 
 MOST_PADDING = 16
 
 
-@no_autograph
+@ragged_op
 def sequence_top_k(
     x: tf.RaggedTensor, k: int, *, pad_value: float = 0.0
 ) -> tf.Tensor | tf.RaggedTensor:
@@ -66,8 +66,8 @@ def design() -> Design:
     now = mode.current()
     if now.cpu_only:
         return Design.TILES
-    if now.spare_row:
-        return Design.PADDED
+    if now.room:  # `tfops.jit` would compile again for a longer row
+        return Design.SORTED if now.jit else Design.PADDED
     return Design.SORTED if now.host_launches_ops else Design.BY_LENGTHS
 
 
@@ -151,7 +151,7 @@ def _largest(
     # -inf would ruin the range of a graph that is quantised.
     lowest = -math.inf if how is Design.TILES else tf.reduce_min(keys)
     if how is Design.PADDED:
-        slots = _by_padding(keys, splits, k, tf.maximum(padded_length(splits, total), k), lowest)
+        slots = _by_padding(keys, splits, k, tf.maximum(length_bound(splits, total), k), lowest)
     elif how is Design.SORTED:
         # A GPU would copy int32 indices that it has found to the host, to do arithmetic on them.
         slots = _by_sorting(keys, splits, k, tf.int64)

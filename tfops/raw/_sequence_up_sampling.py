@@ -9,15 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, resized, sizes, widened
-from tfops._core.op import Op, no_autograph, one_call
+from tfops._core.indexing import on_host, sizes, widened
+from tfops._core.op import Op, one_call
 from tfops._core.packing import pick
+from tfops._core.room import carry_longest, ragged_op
 from tfops._core.rows import (
     checked_splits,
-    has_spare_row,
     innermost_splits,
     lengths_of,
-    ordinary,
     require_rows,
     same_outer_rows,
     slots_of,
@@ -25,10 +24,10 @@ from tfops._core.rows import (
     spoiled_if,
     with_innermost,
 )
-from tfops.raw._windows import MAX_REACH, Window, output_sizes
+from tfops.raw._windows import MAX_REACH, Window
 
 
-@no_autograph
+@ragged_op
 def sequence_up_sampling(
     x: tf.RaggedTensor, size: int = 2, like: tf.RaggedTensor | None = None
 ) -> tf.RaggedTensor:
@@ -70,16 +69,14 @@ def lengthening(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTensor
             checked_splits("like", total, splits),
         )
         splits, wrong = _matched(own, splits, window)
-        if has_spare_row():  # where the two batches may be padded to any lengths
-            x = resized(
-                x, total if window.keeps_lengths else output_sizes(splits, total, window)[1]
-            )
         return spoiled_if(wrong, body(x, *weights, splits, total, window))
 
     def run(x: tf.RaggedTensor, like: Any, *weights: tf.Tensor, window: Window) -> tf.RaggedTensor:
         given = (x.flat_values, innermost_splits(x))
         if like is None:
-            return with_innermost(x, *whole(*given, *weights, window=window))
+            y = with_innermost(x, *whole(*given, *weights, window=window))
+            carry_longest(given[1], innermost_splits(y), lambda n: n * window.stride)
+            return y
         long = innermost_splits(same_outer_rows("like", checks.ragged("like", like), x))
         total = tf.shape(like.flat_values)[0]
         return like.with_flat_values(cut(*given, long, total, *weights, window=window))
@@ -101,7 +98,7 @@ def _multiplied(splits: tf.Tensor, total: tf.Tensor, stride: int) -> tuple[tf.Te
 def _matched(short: tf.Tensor, long: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
     """The `long` splits once they fit, and a flag for each row that doesn't."""
     found, wanted = lengths_of(short), lengths_of(long)
-    wrong = ordinary(tf.not_equal(found, window.output_length(wanted)))
+    wrong = tf.not_equal(found, window.output_length(wanted))
     message = (
         f"The length of each row of `x` must be its length in `like` divided by {window.stride}, "
         "rounded up. Received: row {} has {} steps in `x` and {} in `like`"
@@ -135,6 +132,6 @@ def _repeat_cut(x: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Windo
 
 @on_host
 def _sources(splits: tf.Tensor, total: tf.Tensor, steps: tf.Tensor, window: Window) -> tf.Tensor:
-    """The step that each slot repeats. A spare row's slots may run past the last."""
+    """The step that each slot repeats. Filler may run past the last."""
     slots, firsts = slots_of(splits, total), splits_of(window.output_length(lengths_of(splits)))
     return tf.minimum(tf.gather(firsts, slots.row) + slots.step // window.stride, steps)

@@ -12,7 +12,8 @@ import tensorflow as tf
 from tfops._core import checks, mode
 from tfops._core.indexing import is_finite, on_host, shortcut, take, widened
 from tfops._core.kernel import Gather, kernel
-from tfops._core.op import Op, Saving, no_autograph
+from tfops._core.op import Op, Saving
+from tfops._core.room import ragged_op
 from tfops._core.rows import as_matrix, slots_of, with_features
 from tfops.raw import _column as column
 from tfops.raw._column import Layout, laid_out, picked, to_steps
@@ -30,7 +31,7 @@ GAP, MINUS_INFINITY, LOWEST, OTHER, NAN = range(5)  # the classes of values, in 
 HOW: dict[str, Any] = {"block": 512, "pays_on_gpu": True}
 
 
-@no_autograph
+@ragged_op
 def sequence_window_pool(
     x: tf.RaggedTensor,
     pool_size: int = 2,
@@ -262,12 +263,12 @@ def _taps(splits: tf.Tensor, total: tf.Tensor, window: Window, repeat_ends: bool
         return reads.indices(reads.steps(np.arange(window.size)), total)
     last = tf.minimum(reads.anchor + window.size, reads.length) - 1
     steps = reads._replace(anchor=tf.maximum(reads.anchor, 0)).steps(np.arange(window.size))
-    return reads.begin + tf.minimum(steps, last)
+    return tf.where(reads.length > 0, reads.begin + tf.minimum(steps, last), total)
 
 
 @on_host
 def _counts(taps: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    """The steps in each window, or 1 in a slot of a spare row."""
+    """The steps in each window, or 1 for filler."""
     return tf.maximum(tf.reduce_sum(tf.cast(taps < total, tf.int32), 0), 1)[:, None]
 
 

@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.kernel import kernel
-from tfops._core.op import Op, no_autograph, one_call
+from tfops._core.op import Op, one_call
+from tfops._core.room import ragged_op
 
 DATA_FORMATS = ("channels_first", "channels_last")
 
 
-@no_autograph
+@ragged_op
 def shuffle_channel(
     x: Any, group: int = 1, *, data_format: str = "channels_first"
 ) -> tf.Tensor | tf.RaggedTensor:

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, take
+from tfops._core.room import carry_longest, has_room
 from tfops._core.rows import (
-    has_spare_row,
+    innermost_splits,
     lengths_of,
     over_rows,
-    padded_length,
     slots_of,
     splits_of,
     with_innermost,
@@ -122,33 +122,27 @@ def over_windows(body: Callable[..., tf.Tensor]) -> Callable[..., tf.RaggedTenso
         values, splits = slide(x, *weights, **options)
         if options["window"].keeps_lengths:
             return x.with_flat_values(values)
-        return with_innermost(x, values, splits)
+        y = with_innermost(x, values, splits)
+        carry_longest(innermost_splits(x), innermost_splits(y), options["window"].output_length)
+        return y
 
     return run
 
 
 @on_host
 def _output_splits(splits: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
-    if window.keeps_lengths:
-        return splits
-    lengths, slots = output_sizes(splits, total, window)
-    splits = splits_of(lengths)
-    return tf.concat([splits[:-1], [slots]], 0) if has_spare_row() else splits
+    return splits if window.keeps_lengths else splits_of(output_sizes(splits, total, window)[0])
 
 
 def output_sizes(
     splits: tf.Tensor, total: tf.Tensor, window: Window
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each row's number of outputs, and the slots of the result.
-
-    With a spare row, there are as many slots as the padded batch has windows. That row has no
-    windows of its own, and takes the slots that are left over, which read no step.
-    """
+    """Each row's number of outputs, and the slots of the result."""
     lengths = window.output_length(lengths_of(splits))
-    if not has_spare_row():
+    if not has_room():
         return lengths, tf.reduce_sum(lengths)
-    slots = (tf.size(lengths) - 1) * window.output_length(padded_length(splits, total))
-    return tf.pad(lengths[:-1], [[0, 1]]), slots
+    # Each row may round up by one output.
+    return lengths, tf.minimum(total // window.stride + tf.size(lengths), total)
 
 
 def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:

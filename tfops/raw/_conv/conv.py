@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from tfops._core import checks, mode
 from tfops._core.indexing import on_host, resized, take
-from tfops._core.op import no_autograph, one_call
+from tfops._core.op import one_call
 from tfops._core.packing import pick
+from tfops._core.room import has_room, ragged_op
 from tfops._core.rows import (
     checked_splits,
-    has_spare_row,
     innermost_splits,
     outer_rows,
     slots_of,
@@ -23,6 +23,7 @@ from tfops._core.rows import (
 )
 from tfops._core.sums import activated
 from tfops.raw import _column as column
+from tfops.raw._conv import shifted
 from tfops.raw._conv.gathered import BY_OUTPUTS, BY_STEPS
 from tfops.raw._conv.native import in_column
 from tfops.raw._conv.sparse import skipping_zeros
@@ -32,7 +33,7 @@ from tfops.raw._windows import Window, check_window, over_windows, place_window
 NARROW = 24  # features
 
 
-@no_autograph
+@ragged_op
 def sequence_conv(
     x: tf.RaggedTensor,
     filter: Any,
@@ -91,7 +92,7 @@ def sequence_conv(
     return [y, with_innermost(x, state, None)] if return_state else y
 
 
-@no_autograph
+@ragged_op
 def sequence_conv_pool(
     x: tf.RaggedTensor,
     filter: Any,
@@ -149,18 +150,22 @@ def design(
     """The fastest design for these sizes. The numbers were measured with `benchmarks/sweep.py`."""
     if has_padding_data:
         return BY_OUTPUTS
+    now = mode.current()
+    if now.room and groups == features == filters and shifted.suits(window):
+        return shifted.BY_SHIFTS
     # `BY_STEPS` multiplies every step by every tap. A stride wastes part of that work, and so does
     # a long "valid" window, which may leave a row with far fewer outputs than steps.
     few_filters = window.stride * filters <= 2 * features
     little_waste = (window.stride - 1) * filters <= 32 * groups
     long_valid = window.rule == "valid" and window.span > 16
     gathered = BY_STEPS if few_filters and little_waste and not long_valid else BY_OUTPUTS
-    if mostly_zero and groups == 1 and features > NARROW and mode.current().cpu_only:
+    if mostly_zero and groups == 1 and features > NARROW and now.cpu_only:
         return skipping_zeros(gathered)
     # A gather is slow on narrow steps, so long windows of them are better left where they lie.
     narrow = features <= NARROW and window.size >= 7 and filters <= 128 and window.dilation == 1
     native = narrow if groups == 1 else groups == features
-    return in_column if native and column.suits(window) else gathered
+    # The column has no place for filler, and XLA fuses gathers with the rest of the model.
+    return in_column if native and column.suits(window) and not now.room else gathered
 
 
 def convolve_rows(
@@ -258,7 +263,7 @@ def convolve_on(
     valid = dataclasses.replace(window, start=0, rule="valid")
     y = convolve_rows(steps, longer, filter, window=valid)
     new_state = tf.reshape(pick(steps, ends), [rows, past, features])
-    return resized(y, total) if has_spare_row() else y, new_state
+    return resized(y, total) if has_room() else y, new_state
 
 
 @on_host
@@ -270,6 +275,8 @@ def _layout(splits: tf.Tensor, total: tf.Tensor, past: int, own_states: bool) ->
     slots = slots_of(longer, total + rows * room)
     old = total + slots.step + (slots.row * past if own_states else 0)
     sources = tf.where(slots.step < past, old, take(splits, slots.row) + slots.step - past)
+    if has_room():
+        sources = tf.where(slots.row < rows, sources, 0)
     return [longer, sources, tf.reshape(longer[1:, None] + tf.range(-past, 0), [-1])]
 
 

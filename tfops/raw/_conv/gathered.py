@@ -114,7 +114,7 @@ def _steps_read(splits: tf.Tensor, total: tf.Tensor, window: Window, padded: boo
         return tf.transpose(reads.indices(steps, total))
     inside = window.up + window.down + reads.begin + steps
     outside = window.up + tf.where(steps < 0, steps, steps - reads.length)
-    outside = tf.minimum(outside, window.up + window.down - 1)  # for the slots of a spare row
+    outside = tf.minimum(outside, window.up + window.down - 1)  # for filler
     return tf.transpose(tf.where((steps >= 0) & (steps < reads.length), inside, outside))
 
 

@@ -5,13 +5,14 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.op import no_autograph
+from tfops._core.indexing import resized
+from tfops._core.room import has_room, ragged_op
 from tfops.raw._conv.gathered import TRANSPOSED
 from tfops.raw._sequence_up_sampling import lengthening
-from tfops.raw._windows import Window, check_window
+from tfops.raw._windows import Window, check_window, output_sizes
 
 
-@no_autograph
+@ragged_op
 def sequence_conv_transpose(
     x: tf.RaggedTensor,
     filter: Any,
@@ -57,4 +58,6 @@ def transposed_window(window: Window) -> Window:
 def convolve_transposed(
     x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window
 ) -> tf.Tensor:
+    if has_room():  # `x` stands for the outputs of a convolution, so it needs their number of slots
+        x = resized(x, output_sizes(splits, total, window)[1])
     return TRANSPOSED(x, filter, layout=(splits, total), window=window)

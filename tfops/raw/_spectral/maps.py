@@ -1,4 +1,4 @@
-"""Dividing a weight by its largest singular value as a matrix.
+"""Dividing a weight by its largest singular value, as a matrix or as an operator.
 
 Miyato et al., "Spectral Normalization for Generative Adversarial Networks", 2018, arXiv:1802.05957.
 """

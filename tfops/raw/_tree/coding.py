@@ -7,14 +7,15 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import accumulator, on_host, take, widened
-from tfops._core.op import Op, no_autograph, one_call
+from tfops._core.op import Op, one_call
+from tfops._core.room import applied, ragged_op
 from tfops._core.sums import Segments, add_bias, over_counts
 from tfops.raw._tree.forest import Forest, leaf_counts
 from tfops.raw._tree.inner import Inner, inner_nodes, products, rearranged
 from tfops.raw._tree.links import check_trees, over_forest
 
 
-@no_autograph
+@ragged_op
 def tree_coding(
     nodes: tf.RaggedTensor,
     parents: Any,
@@ -65,7 +66,7 @@ def tree_coding(
         bias = checks.shaped("bias", bias, nodes.dtype, [features], "[features]")
     # The activation runs between two graphs, since it may have weights.
     sums, routes = _from_children(nodes, links, filter, validate=bool(validate))
-    codes = function(sums if bias is None else add_bias(sums, bias))
+    codes = applied(function, sums if bias is None else add_bias(sums, bias))
     if codes.shape[1:] != sums.shape[1:]:
         raise ValueError(
             f"`activation` must keep the {features} features. Received: shape {codes.shape}"

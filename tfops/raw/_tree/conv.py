@@ -15,8 +15,9 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import accumulator, repeated, take, widened
-from tfops._core.op import Op, no_autograph, shared
-from tfops._core.packing import Packing, as_padded, as_rows
+from tfops._core.op import Op, shared
+from tfops._core.packing import as_padded, as_rows, packing_for
+from tfops._core.room import opened, ragged_op
 from tfops._core.sums import Segments, outer_total
 from tfops.raw._tree.forest import Forest
 from tfops.raw._tree.inner import Inner, inner_nodes, products, take_or_nan
@@ -28,7 +29,7 @@ MULTIPLY_FIRST = 8  # from this many times more features than outputs
 _PRODUCT = Op(tf.matmul, lambda g, x, w: [tf.matmul(g, w, transpose_b=True), outer_total(x, g)])
 
 
-@no_autograph
+@ragged_op
 def ragged_tree_conv(
     nodes: tf.RaggedTensor,
     parents: Any,
@@ -74,7 +75,7 @@ def ragged_tree_conv(
     return nodes.with_values(convolve(nodes, links, filter, **options))
 
 
-@no_autograph
+@ragged_op
 def tree_conv(
     nodes_vector: Any,
     edge_set: Any,
@@ -118,8 +119,8 @@ def tree_conv(
             f"Received: shape {filter.shape}"
         )
     options = _options(max_depth, coefficients, validate)
-    packing = Packing(node_mask(nodes, edge_set))
-    rows = packing.pack_rows(as_rows(nodes))
+    packing = packing_for(node_mask(nodes, edge_set))
+    rows = opened(packing.pack_rows(as_rows(nodes)))
     return as_padded(packing.unpack(convolve(rows, edge_set, filter, **options)), nodes)
 
 

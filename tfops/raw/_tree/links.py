@@ -9,6 +9,7 @@ from tfops._core import checks
 from tfops._core.indexing import first_of, on_host, take
 from tfops._core.op import one_call
 from tfops._core.packing import as_rows, pad_rows, padding_mask
+from tfops._core.room import opened
 from tfops._core.rows import (
     checked_splits,
     lengths_of,
@@ -254,11 +255,11 @@ def keep_numbering(parents: Any, mask: Any) -> Any:
 
     In a padded batch, the padding may come before or after the nodes. A ragged one has none.
     """
-    rows = as_rows(mask)
+    rows = as_rows(opened(mask))
     kept = tf.cast(rows.values, tf.bool)
     splits = checked_splits("mask", tf.size(kept), rows.row_splits)
     slots = slots_of(splits, tf.size(kept))
-    lost = ~kept
+    lost = ~kept & (slots.length > 0)  # filler has no row
     # A masked node is padding unless it has kept nodes on both sides.
     if not isinstance(mask, tf.RaggedTensor):
         before = splits_of(tf.cast(kept, tf.int32))

@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, scatter_sum, sizes, widened
-from tfops._core.op import no_autograph
+from tfops._core.room import ragged_op
 from tfops._core.rows import checked_splits, require_none, slots_of
 from tfops.raw._tree.forest import Forest
 from tfops.raw._tree.links import check_trees, over_forest
 from tfops.raw._tree.upward import Children, State, upward
 
 
-@no_autograph
+@ragged_op
 def tree_lstm(
     nodes: tf.RaggedTensor,
     parents: Any,

@@ -5,14 +5,15 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core.indexing import on_host, widened
-from tfops._core.op import Op, no_autograph
+from tfops._core.op import Op
+from tfops._core.room import ragged_op
 from tfops._core.sums import Segments
 from tfops.raw._tree.forest import Forest, most_children
 from tfops.raw._tree.inner import take_or_nan
 from tfops.raw._tree.links import check_trees, over_forest
 
 
-@no_autograph
+@ragged_op
 def tree_parent(
     nodes: tf.RaggedTensor, parents: Any, *, validate: bool = True, edge_set: Any = None
 ) -> tf.RaggedTensor:

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tfops._core import checks
 from tfops._core.indexing import on_host, places_or_all, scatter_sum
-from tfops._core.op import no_autograph
 from tfops._core.packing import pick
+from tfops._core.room import ragged_op
 from tfops._core.rows import Slots, checked_splits, slots_of, splits_of, with_innermost
 from tfops.raw._sequence_pool import pool_rows
 from tfops.raw._tree.forest import Forest, ascending, depths_and_branches
@@ -21,7 +21,7 @@ TOP, LEFT, RIGHT = range(3)
 Members = tuple[tf.Tensor, tf.Tensor | int]
 
 
-@no_autograph
+@ragged_op
 def tree_pool(
     nodes: tf.RaggedTensor,
     parents: Any,

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from tfops._core import mode
-from tfops._core.indexing import ceil_div, on_host, pad_to, scatter_sum, sizes, with_shape
+from tfops._core.indexing import (
+    ceil_div,
+    on_host,
+    pad_to,
+    scatter_sum,
+    take,
+    with_filler,
+    with_shape,
+)
 from tfops._core.op import Op, Saving
-from tfops._core.rows import splits_of
+from tfops._core.room import where_real
+from tfops._core.rows import lengths_of, splits_of
 from tfops.raw._tree.forest import Forest, ascending, depths_and_branches
 from tfops.raw._tree.inner import nan_where, rearranged
 
@@ -63,7 +72,7 @@ def design() -> Callable[..., tf.Tensor]:
     return _by_levels(lambda make, x, *w, levels: _in_stacks(make(*w), x, levels))
 
 
-# Sorting a forest into levels, for a layer that goes up it from the leaves.
+# The loops go up the forest one level at a time.
 #
 # A level is all the nodes of one depth, across the batch. Its children are exactly the level below,
 # so a round of the loop needs only the round before it. A loop over heights would take as many
@@ -89,10 +98,7 @@ class Levels(NamedTuple):
 @on_host
 def sort_into_levels(forest: Forest) -> Levels:
     total = tf.size(forest.parent) - 1
-    depth, branch = depths_and_branches(forest)
-    # A cycle that went unvalidated is taken apart into single nodes.
-    rooted = tf.equal(tf.gather(forest.parent, tf.gather(forest.parent, branch)), total)
-    depth = tf.where(rooted, depth, 0)
+    depth = _depths(forest)
     levels = tf.reduce_max(depth) + 1
     level = levels - 1 - depth[:-1]
     group = 2 * level + tf.cast(tf.equal(forest.children[:-1], 0), tf.int32)
@@ -102,6 +108,13 @@ def sort_into_levels(forest: Forest) -> Levels:
     in_level = tf.pad(places - tf.gather(splits, 2 * level), [[0, 1]])
     parent = tf.gather(in_level, tf.gather(forest.parent, nodes))
     return Levels(nodes, places, splits, parent, tf.gather(forest.rank, nodes))
+
+
+def _depths(forest: Forest) -> tf.Tensor:
+    """A cycle that went unvalidated is taken apart into single nodes."""
+    depth, branch = depths_and_branches(forest)
+    above = tf.gather(forest.parent, tf.gather(forest.parent, branch))
+    return tf.where(tf.equal(above, tf.size(forest.parent) - 1), depth, 0)
 
 
 def _by_levels(loop: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -239,58 +252,105 @@ def _paged_gradient(make: MakeCell, upstream: tf.Tensor, *rest: Any) -> Any:
     return pulled_back(lambda x, *w: _in_stacks(make(*w), x, levels, move), inputs, upstream)
 
 
-# Running a recurrent cell up a forest inside a function that XLA compiles whole.
-#
-# XLA needs every round of a loop to have one shape, so each round computes all the nodes. After `k`
-# rounds the nodes of height below `k` are right. The gradient settles likewise, from the roots
-# down, and needs only the last state. So memory is linear in the nodes, and time is that times the
-# depth.
+# Inside a function that XLA compiles whole, every round of a loop must have one shape. So the
+# states lie in a table with a row for each node, which XLA updates in place, and each round works
+# on the smallest of a few windows that holds its level and the one below.
+
+WINDOWS = (32, 8, 3, 1)  # each as a fraction of all the nodes: 1/32, 1/8...
 
 
-class _Links(NamedTuple):
-    parent: tf.Tensor
+class _Depths(NamedTuple):
+    """The nodes by depth. In a window, the slot after the last node stands for no node."""
+
+    nodes: tf.Tensor  # the slots, sorted by depth
+    splits: tf.Tensor  # the bounds of each depth among those
+    parent: tf.Tensor  # for each slot, its parent's place in the level above
     rank: tf.Tensor
-    rounds: tf.Tensor
+    count: tf.Tensor  # the number of levels
 
 
 def in_fixed_shapes(make: MakeCell, x: tf.Tensor, forest: Forest, *weights: tf.Tensor) -> tf.Tensor:
     """XLA drops the checks, so a tree that validation rejected gives NaN."""
-    rounds = tf.reduce_max(depths_and_branches(forest)[0]) + 1
-    links = _Links(forest.parent[:-1], forest.rank[:-1], rounds)
+    depth, total = _depths(forest)[:-1], tf.shape(x)[0]
+    nodes, splits = ascending(depth), splits_of(scatter_sum(tf.ones_like(depth), depth, total + 2))
+    places = scatter_sum(tf.range(total), nodes, total) - tf.gather(splits, depth)
+    parent, count = with_filler(take(places, forest.parent[:-1])), tf.reduce_max(with_filler(depth))
+    depths = _Depths(with_filler(nodes), splits, parent, with_filler(forest.rank[:-1]), count + 1)
     op = Op(functools.partial(_forward, make), functools.partial(_backward, make))
-    return op(x, *weights, layout=(links,)) + nan_where(forest.broken[:-1], x.dtype)[:, None]
+    return op(x, *weights, layout=(depths,)) + nan_where(forest.broken[:-1], x.dtype)[:, None]
 
 
 def _forward(make: MakeCell, x: tf.Tensor, *rest: Any) -> Saving:
-    *weights, links = rest
-    first = make(*weights).zeros(sizes(x)[0])
-    state = _repeated(lambda state: _round(make, links, state, x, *weights), first, links.rounds)
-    return Saving(state[0], [state])
+    *weights, depths = rest
+    features = with_filler(x)
+
+    def up(table: State, nodes: tf.Tensor, below: tf.Tensor) -> State:
+        found = _level(
+            make, depths, below, tf.gather(features, nodes), weights, _read(table, below)
+        )
+        return _added(table, nodes, found)
+
+    table = _each_level(up, make(*weights).zeros(tf.shape(features)[0]), depths, upwards=True)
+    return Saving(table[0][:-1], [table])
 
 
-def _backward(make: MakeCell, upstream: tf.Tensor, *rest: Any) -> Any:
-    *inputs, links, state = rest
+def _backward(make: MakeCell, upstream: tf.Tensor, x: tf.Tensor, *rest: Any) -> Any:
+    *weights, depths, table = rest
+    features = with_filler(x)
 
-    def from_parents(gradients: State) -> State:
-        found = pulled_back(lambda *state: _round(make, links, state, *inputs), state, gradients)
-        return [found[0] + upstream, *found[1:]]
+    def down(sums: Any, nodes: tf.Tensor, below: tf.Tensor) -> Any:
+        d_table, d_x, d_weights = sums
+        inputs = [tf.gather(features, nodes), weights, _read(table, below)]
+        level = functools.partial(_level, make, depths, below)
+        own, more, children = pulled_back(level, inputs, _read(d_table, nodes))
+        d_weights = [a + b for a, b in zip(d_weights, more, strict=True)]
+        return [_added(d_table, below, children), _added(d_x, nodes, [own]), d_weights]
 
-    first = [upstream, *map(tf.zeros_like, state[1:])]
-    gradients = _repeated(from_parents, first, links.rounds - 1)
-    return pulled_back(functools.partial(_round, make, links, state), inputs, gradients)
+    d_table = [with_filler(upstream), *map(tf.zeros_like, table[1:])]
+    first = [d_table, [tf.zeros_like(features)], list(map(tf.zeros_like, weights))]
+    _, [d_x], d_weights = _each_level(down, first, depths, upwards=False)
+    return [d_x[:-1], *d_weights]
 
 
-def _round(make: MakeCell, links: _Links, state: State, x: tf.Tensor, *weights: Any) -> State:
-    """Each root stands as a child of node 0, with a state of zeros, which adds nothing."""
-    below = links.parent < tf.size(links.parent)
-    state = [tf.where(below[:, None], part, tf.zeros_like(part)) for part in state]
-    children = Children(state, tf.where(below, links.parent, 0), tf.where(below, links.rank, 0))
+def _level(
+    make: MakeCell, depths: _Depths, below: tf.Tensor, x: tf.Tensor, weights: Any, state: State
+) -> State:
+    """No node stands as a child of the first, with a state of zeros, which adds nothing."""
+    children = Children(state, tf.gather(depths.parent, below), tf.gather(depths.rank, below))
     return make(*weights)(x, x[:0], children)
 
 
-def _repeated(function: Callable[[State], State], first: State, rounds: tf.Tensor) -> State:
-    def body(done: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        found = zip(function(state), first, strict=True)
-        return done + 1, [tf.reshape(new, sizes(old)) for new, old in found]
+def _read(table: State, nodes: tf.Tensor) -> State:
+    return [tf.gather(part, nodes) for part in table]
 
-    return tf.while_loop(lambda done, _: done < rounds, body, (0, first))[1]
+
+def _added(table: State, nodes: tf.Tensor, values: State) -> State:
+    """The table's last row, which is for no node, stays zeros."""
+    real = nodes < tf.shape(table[0])[0] - 1
+    return [
+        tf.tensor_scatter_nd_add(part, nodes[:, None], where_real(real, tf.convert_to_tensor(new)))
+        for part, new in zip(table, values, strict=True)
+    ]
+
+
+def _each_level(step: Callable[..., Any], first: Any, depths: _Depths, upwards: bool) -> Any:
+    """Apply `step(state, a level's nodes, their children)` to each level in turn."""
+    total = tf.size(depths.nodes) - 1
+    windows = [tf.range(total // share + 1) for share in WINDOWS]  # XLA can't, inside a branch
+
+    def members(depth: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+        places = tf.gather(depths.splits, depth) + window
+        nodes = tf.gather(depths.nodes, tf.minimum(places, total))
+        return tf.where(places < tf.gather(depths.splits, depth + 1), nodes, total)
+
+    def one_level(done: tf.Tensor, state: Any) -> Any:
+        depth = depths.count - 1 - done if upwards else done
+        most = tf.reduce_max(lengths_of(tf.gather(depths.splits, depth + tf.range(3))))
+        too_small = tf.add_n([tf.cast(tf.size(x) < most, tf.int32) for x in windows])
+        branches = [
+            lambda x=x: step(state, members(depth, x), members(depth + 1, x)) for x in windows
+        ]
+        found = tf.switch_case(too_small, branches)
+        return done + 1, tf.nest.map_structure(lambda y, x: with_shape(y, x.shape), found, state)
+
+    return tf.while_loop(lambda done, _: done < depths.count, one_level, (0, first))[1]

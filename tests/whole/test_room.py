@@ -1,4 +1,4 @@
-"""With a spare row, a masked batch gives the results that it gives without one.
+"""With filler, a masked batch gives the results that it gives without.
 
 These tests run op by op, where every index is checked. `test_compiling.py` compiles.
 """
@@ -124,7 +124,7 @@ def results(name, layer, mask):
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.filterwarnings("error:tfops is working on ragged or masked rows inside")
-def test_a_layer_gives_the_same_with_a_spare_row(name, monkeypatch):
+def test_a_layer_gives_the_same_with_filler(name, monkeypatch):
     monkeypatch.setattr(mode, "_warn_once", mode._warn_once.__wrapped__)
     layer = LAYERS[name]()
     results(name, layer, MASKS[0])
@@ -135,9 +135,9 @@ def test_a_layer_gives_the_same_with_a_spare_row(name, monkeypatch):
     weights = layer.get_weights()
     for mask in MASKS + EMPTY:
         both = []
-        for spare in (True, False):
+        for room in (True, False):
             layer.set_weights(weights)
-            with as_under_xla(spare):
+            with as_under_xla(room):
                 both.append(results(name, layer, mask))
         for pair in zip(*both, strict=True):
             assert_close(*pair, 1e-4)
