@@ -49,7 +49,7 @@ def test_a_bad_value_raises_and_leaves_the_weights_under_jit_compile(layer, good
     for pair in zip(model.get_weights(), before, strict=True):
         assert_close(*pair, 0)
     own_step = tf.function(lambda x: model(x, training=True), jit_compile=True)
-    with pytest.raises(ValueError, match="Leave out `jit_compile=True`"):
+    with pytest.raises(ValueError, match=r"`tfops.jit` in place of `jit_compile=True`"):
         own_step([x, np.array(bad, "int32")])
 
 

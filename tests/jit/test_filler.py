@@ -129,7 +129,7 @@ REFUSED = {
     "stored": (stored, STEP + "a Sum"),
     "gradient": (input_gradient, STEP + "a Mean"),
     "ragged_mean": (lambda x: tf.reduce_mean(x, 1), STEP),
-    "ragged_slice": (lambda x: x[:, 1:], "`SequenceGather` for a slice"),
+    "ragged_slice": (lambda x: x[:, ::2], "`SequenceGather` to pick steps"),
     "to_tensor": (lambda x: x.to_tensor(), STEP),
     "reshape": (lambda x: raw.reshape(x, [-1, 2]), STEP),
     "per_step": (L.PerStep(Centre(name="centre")), STEP + "centre"),
@@ -188,3 +188,10 @@ def test_tensorflow_is_left_as_it_was():
     with pytest.raises(ValueError, match="filler"):
         tfops.jit(lambda x: x.values)(X)
     assert ragged_tensor.match_row_splits_dtypes is before
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[:, 1:], np.s_[:, :-1], np.s_[:, -2:9, :2], np.s_[:, 3:1], np.s_[:, -9:2]], ids=str
+)
+def test_a_slice_of_each_row(key):
+    assert_close(tfops.jit(lambda x: x[key])(X), X[key])

@@ -1,5 +1,8 @@
 """Every layer gives under `tfops.jit` its usual outputs, gradients, losses and state."""
 
+import json
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from keras import layers as K
 
 import tfops
 from tests.conformance.layers import EDGES, PARENTS, SAMPLES, Sample
+from tests.forked import run_forked
 from tests.helpers import assert_close, flat, rows
 from tfops import layers as L
 
@@ -88,6 +92,7 @@ FURTHER = [
     case("valid", lambda x: L.SequenceWindowPool(2)(L.SequenceConv(3, 3, padding="valid")(x))),
     case("depthwise", lambda x: L.SequenceConv(4, 7, groups=4, activation="softmax")(x)),
     case("conv_max", lambda x: L.SequenceConvPool(3, 2, activation="gelu")(x)),
+    case("slices", lambda x: x[:, 1:] - x[:, :-1]),
     case("state", streamed),
     case("activations", lambda x: K.Activation("softmax")(K.Activation("swish")(x[..., :3]))),
     case("logarithm", logarithm),
@@ -189,3 +194,17 @@ def test_with_every_index_checked(sample):
 def test_no_rows_no_steps_and_no_filler(lengths):
     layers = [L.SequenceConv(4, 3, strides=2), L.PerStep(K.BatchNormalization()), L.SequencePool()]
     agree(case("", keras.Sequential(layers), rows(lengths, 4)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(["nested_up", "blocks", "child_sum"], id="some"),
+        pytest.param([], id="all", marks=pytest.mark.full),
+    ],
+)
+@pytest.mark.long
+def test_other_lengths_compile_nothing(names, tmp_path):
+    output = run_forked(Path(__file__).with_name("count_compilations.py"), tmp_path, *names)
+    counts = json.loads(output.splitlines()[-1])
+    assert counts == dict.fromkeys(names or map(str, SAMPLES + FURTHER), 1)

@@ -73,20 +73,36 @@ _REPLACING = threading.RLock()
 
 
 @contextlib.contextmanager
-def aligning_ragged_operands(align: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` gets the original first. Other threads meet it too, so it must let them through."""
+    with _REPLACING:
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        try:
+            yield
+        finally:
+            setattr(owner, name, original)
+
+
+def aligning_ragged_operands(
+    align: Callable[[list[Any]], list[Any]],
+) -> contextlib.AbstractContextManager[None]:
     """Let `align` change the operands of `x + y`, `tf.concat` and the like on ragged tensors.
 
     Unless two operands share their very rows, TensorFlow broadcasts them with ops whose shapes
     depend on the lengths. It has no public hook, but each such op first passes its operands through
-    one function. Other threads meet `align` too, so it must leave theirs alone.
+    one function.
     """
-    with _REPLACING:
-        match = ragged_tensor.match_row_splits_dtypes
-        ragged_tensor.match_row_splits_dtypes = lambda *x, **how: match(*align(list(x)), **how)
-        try:
-            yield
-        finally:
-            ragged_tensor.match_row_splits_dtypes = match
+
+    def match(original: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+        return original(*align(list(operands)), **options)
+
+    return _replaced(ragged_tensor, "match_row_splits_dtypes", match)
+
+
+def slicing_ragged_rows(sliced: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Make `x[key]` call `sliced(original, x, key)`, since XLA has no op for TensorFlow's way."""
+    return _replaced(tf.RaggedTensor, "__getitem__", sliced)
 
 
 def gradient_scope(op: tf.Operation) -> tuple[int, str]:

@@ -2,7 +2,8 @@
 
 `function.py` has the two steps: a plain one that adds filler, and the XLA program. `sizes.py` says
 how much filler, `filler.py` finds code that would count it, and `verdict.py` brings the checks on
-values out of the program. `model.py` puts Keras's steps through all that.
+values out of the program. `operators.py` makes `x + y` work on rows with filler. `model.py` puts
+Keras's steps through all that.
 """
 
 from collections.abc import Callable

@@ -139,6 +139,6 @@ def _refusal(op: tf.Operation) -> ValueError:
         "Under `tfops.jit`, code that gets ragged rows must treat each step alone, since filler is "
         "added to their `flat_values`. To look across steps, use a tfops layer or `tfops.raw`: "
         "`SequencePool` for a sum or a mean, `SequenceExpand` for a row's vector, `SequenceGather` "
-        "for a slice. Put a norm in `PerStep`, a loss in `PerStepLoss`, and an activity "
+        "to pick steps. Put a norm in `PerStep`, a loss in `PerStepLoss`, and an activity "
         f"regularizer on the tfops layer. Received: the op `{name}`, a {op.type}"
     )

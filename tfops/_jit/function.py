@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from tfops._core import checks, mode, room
 from tfops._core.op import Op, no_autograph
-from tfops._core.private import aligning_ragged_operands
 from tfops._jit import sizes
 from tfops._jit.filler import Filler
+from tfops._jit.operators import operators_with_filler
 from tfops._jit.verdict import checks_in, enforced, passed, verdict_of
 
 _WIDTH = tf.TensorSpec([None, None, 0])
@@ -122,25 +122,8 @@ class _Program:
 @no_autograph
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
-    with mode.jitting(), aligning_ragged_operands(_aligned):
+    with mode.jitting(), operators_with_filler():
         yield
-
-
-def _aligned(operands: list[Any]) -> list[Any]:
-    """Give the ragged operands of one of TensorFlow's ops the very same rows and filler."""
-
-    def has_filler(x: Any) -> bool:
-        return isinstance(x, tf.RaggedTensor) and room.longest_of(x.row_splits) is not None
-
-    first = next(filter(has_filler, operands), None) if room.in_jit() else None
-
-    def aligned(x: Any) -> Any:
-        if first is None or x is first or getattr(x, "ragged_rank", 0) != first.ragged_rank:
-            return x
-        x = checks.same_steps("y", x, first, "`x` in an operation such as `x + y`")
-        return first.with_flat_values(x.flat_values)
-
-    return list(map(aligned, operands))
 
 
 def _each_ragged(change: Callable[[tf.RaggedTensor], Any], nest: Any) -> Any:
