@@ -126,7 +126,7 @@ def count(name: str) -> int:
 
 def table() -> None:
     columns = ["Over uncompiled", "Over Keras on buckets, or PyTorch", "First step, s"]
-    header("Model", "Step, ms", *columns, "Over uncompiled")
+    header("Model", "Step, ms", *columns, "First step over uncompiled")
     for name in SEQUENCES + TREES:
         row(name, *measure(name))
     subprocess.run([sys.executable, __file__, "--count"], check=True)

@@ -134,11 +134,44 @@ def test_fit_on_ragged_batches_under_jit_equals_one_device():
     assert "call" not in vars(model)
 
     before = [x.numpy() for x in (*model.weights, *model.optimizer.variables)]
-    bad = tf.ragged.constant([[1], [2], [3], [9]])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="An index in"):
-        model.fit(bad, bad % 2, batch_size=4, shuffle=False, verbose=0)
-    for pair in zip([*model.weights, *model.optimizer.variables], before, strict=True):
-        assert_close(*pair, 0)
+    good, bad = tf.ragged.constant([[1], [0], [1], [1]]), tf.ragged.constant([[1], [0], [1], [9]])
+    for x, y in [(bad, good), (good, bad)]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"An index in|label"):
+            model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+        for pair in zip([*model.weights, *model.optimizer.variables], before, strict=True):
+            assert_close(*pair, 0)
+
+
+@pytest.mark.parametrize("wrap", [tfops.jit, lambda model: model], ids=["jit", "plain"])
+def test_each_replica_keeps_its_own_activity_loss(wrap):
+    ids, labels, found = np.tril(np.ones((4, 4), "int32")), normal(4, 4, 1), []
+    for strategy in (tf.distribute.get_strategy(), mirrored()):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            conv = SequenceConv(
+                1, 3, bias_initializer="ones", activity_regularizer=keras.regularizers.L2(1)
+            )
+            layers = [
+                keras.Input((None,), dtype="int32"),
+                keras.layers.Embedding(2, 4, mask_zero=True),
+                conv,
+            ]
+            model = keras.Sequential(layers)
+            model.compile(keras.optimizers.SGD(0.1), PerStepLoss("mse"))
+        model = wrap(model) if strategy is mirrored() else model
+        history = model.fit(ids, labels, batch_size=4, shuffle=False, verbose=0).history
+        found.append([history["loss"], *model.get_weights()])
+    for pair in zip(*found, strict=True):
+        assert_close(*pair)
+
+
+def test_jit_refuses_a_synchronised_norm():
+    with mirrored().scope():
+        norm = keras.layers.BatchNormalization(synchronized=True)
+        model = tfops.jit(keras.Sequential([keras.Input((2,)), norm]))
+        model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="`synchronized=False`"):
+        model.fit(normal(2, 2), normal(2, 2), verbose=0)
 
 
 def test_a_jit_function_in_each_replica():

@@ -11,7 +11,6 @@ from tfops._core import checks
 from tfops._core.indexing import aligned, on_host, take
 from tfops._core.room import (
     cut_to_real,
-    in_jit,
     is_compiled_whole,
     opened,
     own_work,
@@ -25,8 +24,10 @@ from tfops._keras import stored
 from tfops._keras.base import check_backend, register
 from tfops._keras.lost_masks import check_predictions
 from tfops._keras.private import (
+    arguments_of,
     count_batch,
     fit_has_class_weight,
+    keeping_losses,
     mask_of,
     means_in_model,
     pass_direction,
@@ -98,8 +99,6 @@ class PerStepLoss(stored.Stored, keras.Loss):
             return loss
         # For no samples Keras returns an empty vector, which `fit` can't use.
         loss = tf.reduce_sum(loss)
-        if in_jit() and real is None:
-            loss = _without_filler_read(loss, y_pred, self.name)
         if means is not None and self.reduction != "sum":
             rows = given.nrows() if isinstance(given, tf.RaggedTensor) else tf.shape(given)[0]
             steps = self._divisor(y_true, weights, real)
@@ -207,17 +206,8 @@ def _share_of_replica(steps: tf.Tensor) -> Any:
     replica = tf.distribute.get_replica_context()
     if replica is None or replica.num_replicas_in_sync == 1 or is_compiled_whole():
         return 1
-    return tf.math.divide_no_nan(steps, replica.all_reduce("MEAN", tf.stop_gradient(steps)))
-
-
-def _without_filler_read(loss: tf.Tensor, y_pred: tf.Tensor, name: str) -> tf.Tensor:
-    """Return the `loss` of steps from `cut_to_real`, unless it shows that the filler was read."""
-    unspoilt = ~tf.math.is_nan(loss) | ~tf.reduce_all(tf.math.is_finite(y_pred))
-    message = (
-        f"Under `tfops.jit`, the loss `{name}` must not be NaN for finite predictions. XLA makes "
-        "it so if it moves steps, as `tf.roll` does; then leave out `tfops.jit`. Received: NaN"
-    )
-    return checks.require(loss, unspoilt, message)
+    with keeping_losses(arguments_of("compute_loss")["self"]):
+        return tf.math.divide_no_nan(steps, replica.all_reduce("MEAN", tf.stop_gradient(steps)))
 
 
 def _instance(name: str, identifier: Any, get: Any) -> Any:

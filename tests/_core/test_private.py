@@ -8,11 +8,13 @@ import tensorflow as tf
 from tfops._core.private import (
     accumulators_following,
     aligning_ragged_operands,
+    choosing_ragged_values,
     gradient_scope,
     is_guarded_assert,
     is_traced_for_xla,
     makes_indexed_slices,
     off_tape,
+    slicing_ragged_rows,
 )
 
 
@@ -86,3 +88,10 @@ def test_the_ops_of_gradients_and_of_assertions_can_be_told():
     assert all(gradient_scope(op)[1].startswith("mine/") for op in found)
     assert list(filter(makes_indexed_slices, operations)) == found[1:]
     assert [op.inputs[0].dtype for op in filter(is_guarded_assert, operations)] == [tf.bool]
+
+
+def test_slicing_and_choosing_can_be_replaced():
+    x = tf.ragged.constant([[1], []])
+    with slicing_ragged_rows(lambda *_: "sliced"), choosing_ragged_values(lambda *_: "chosen"):
+        assert (x[:, 1:], tf.where(x > 0, x, 0)) == ("sliced", "chosen")
+    assert x[:, 1:].to_list() == [[], []]

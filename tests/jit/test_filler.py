@@ -10,6 +10,7 @@ from keras import layers as K
 
 import tfops
 from tests.helpers import assert_close, normal, rows
+from tests.whole.test_room import built_in
 from tfops import layers as L
 from tfops import raw
 
@@ -36,7 +37,8 @@ ALONE = {
     "shapes": lambda x: x / tf.cast(tf.shape(x)[-1], "float32") + tf.ones(tf.shape(x)),
     "classes": lambda x: tf.one_hot(tf.argmax(x, 1), 4) + tf.gather(W, tf.argmin(x, 1)),
     "custom_gradient": tf.nn.silu,
-    "unused_mean": lambda x: (tf.reduce_mean(x), x)[1],
+    "norm": lambda x: tf.clip_by_norm(x, 1.0, [1]) * tf.norm(x, axis=-1, keepdims=True),
+    "roll": lambda x: tf.slice(tf.roll(x, 1, -1), [0, 1], [-1, 2]),
 }
 ACROSS = {
     "Mean": lambda x: x - tf.reduce_mean(x, 0),
@@ -108,6 +110,29 @@ def input_gradient(x):
     return tf.reduce_mean(tape.gradient(y, x.values))
 
 
+def gradient_of(target):
+    def function(x):
+        with tf.GradientTape() as tape:
+            tape.watch(W)
+            y = target(x.with_values(x.values @ W))
+        return tape.gradient(y, W)
+
+    return function
+
+
+@tf.custom_gradient
+def decayed(x):
+    return x, lambda g: g + 0.1 * x
+
+
+def summed(x):
+    return raw.sequence_pool(x, "sum")
+
+
+def shifted(_, y):
+    return tf.cast(tf.roll(y, 1, 0) > y, "float32")
+
+
 def stored(x):
     TOTAL.assign(tf.reduce_sum(x.values))
 
@@ -115,6 +140,8 @@ def stored(x):
 TOTAL, LOOKUP = tf.Variable(0.0), K.IntegerLookup(vocabulary=[1])
 CODING, PENALISED = L.TreeCoding(Centre()), L.PerStep(K.Dense(2, activity_regularizer="l2"))
 TREE = tf.ragged.constant([[-1, 0, 0], [], [-1, 0, 1, 2]])
+METRIC = tfops.PerStepMetric(shifted)
+ROLLING = L.SequenceConv(2, 2, activity_regularizer=lambda y: tf.reduce_sum(shifted(0, y)))
 STEP = "each step alone.*"
 REFUSED = {
     "flat_result": (lambda x: x.values, "must not hold or count the filler"),
@@ -126,6 +153,15 @@ REFUSED = {
         ),
         "filler",
     ),
+    "gradient_of_mean": (gradient_of(lambda y: tf.reduce_mean(y.values)), STEP + "a Mean"),
+    "gradient_of_steps": (gradient_of(lambda y: y.values), "must get no gradient"),
+    "custom_gradient": (
+        gradient_of(lambda y: summed(y.with_values(decayed(y.values)))),
+        "must get no gradient",
+    ),
+    "own_loss": (lambda x: tfops.PerStepLoss(lambda _, y: y - y[-1])(x, x), "a StridedSlice"),
+    "own_metric": (lambda x: METRIC(x, x), "a Roll"),
+    "own_regularizer": (lambda x: (ROLLING(x), ROLLING.losses), "a Roll"),
     "stored": (stored, STEP + "a Sum"),
     "gradient": (input_gradient, STEP + "a Mean"),
     "ragged_mean": (lambda x: tf.reduce_mean(x, 1), STEP),
@@ -195,3 +231,42 @@ def test_tensorflow_is_left_as_it_was():
 )
 def test_a_slice_of_each_row(key):
     assert_close(tfops.jit(lambda x: x[key])(X), X[key])
+
+
+def test_a_tape_outside_is_refused_a_custom_gradient_of_your_own():
+    def through(function):
+        return gradient_of(tfops.jit(lambda y: summed(y.with_values(function(y.values)))))(X)
+
+    assert_close(through(tf.nn.silu), gradient_of(lambda y: summed(tf.nn.silu(y)))(X))
+    with pytest.raises(ValueError, match="Put the tape inside"):
+        through(decayed)
+
+
+def test_where_and_an_embedding_of_nested_rows():
+    embed, ids = K.Embedding(3, 2), tf.cast(NESTED[..., 0] > 0, "int32")
+
+    x = X[..., 0]
+
+    def function(x, ids):
+        return tf.where(x > 0, x, 0.5), embed(ids)
+
+    for pair in zip(tfops.jit(function)(x, ids), function(x, ids), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize(
+    "make", [*built_in(keras.losses, keras.Loss), *built_in(keras.metrics, keras.Metric)]
+)
+@pytest.mark.filterwarnings("ignore:You are passing weight as `float`")
+@pytest.mark.long
+def test_each_of_keras_s_losses_and_metrics(make):
+    name, wrap = (
+        type(make()).__name__,
+        tfops.PerStepLoss if isinstance(make(), keras.Loss) else tfops.PerStepMetric,
+    )
+    y_pred, classes = X.with_values(tf.nn.softmax(X.values[:, :3])), X.with_values(np.arange(7) % 3)
+    sparse = name.startswith("Sparse") or name in ("Circle", "CategoricalGeneralizedCrossEntropy")
+    y_true = classes if sparse else tf.one_hot(classes, 3)
+    if name in ("IoU", "MeanIoU"):
+        y_true, y_pred = classes, tf.cast(classes // 2, "float32")
+    assert_close(tfops.jit(wrap(make()))(y_true, y_pred), wrap(make())(y_true, y_pred))

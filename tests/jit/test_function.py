@@ -89,16 +89,18 @@ def test_it_is_plain_where_that_is_asked_for():
 
 
 def test_totals_that_span_a_factor_of_4_take_at_most_6_sizes():
-    slots = tf.function(lambda a, b: sizes.slots_for([a, b], False), autograph=False)
+    slots = tf.function(lambda a, b: sizes.slots_for([a, b], 0, False), autograph=False)
     totals = np.unique(np.geomspace(1, 2**28, 1500).astype("int32"))
-    for ratio in (1, 7):
-        found = np.array([slots(tf.constant(n), tf.constant(n // ratio)) for n in totals])
-        assert (found >= np.stack([totals, totals // ratio], 1)).all()
-        for n in totals:
-            within = found[(totals >= n) & (totals <= 4 * int(n))]
-            assert len(np.unique(within, axis=0)) <= 6
-        if ratio == 1:
-            assert (found[totals > 500, 0] < 1.35 * totals[totals > 500]).all()
+    found = np.array([slots(tf.constant(n), tf.constant(n))[0] for n in totals])
+    assert (found >= totals).all()
+    assert (found[totals > 500] < 1.35 * totals[totals > 500]).all()
+    for n in totals:
+        assert len(set(found[(totals >= n) & (totals <= 4 * int(n))])) <= 6
+
+    pairs = np.random.default_rng(0).integers(350, 1400, (300, 2), "int32") * 2 + np.int32([0, 1])
+    found = np.array([slots(*map(tf.constant, pair)) for pair in pairs])
+    assert (found >= pairs).all()
+    assert len(np.unique(found, axis=0)) <= 6
 
 
 def test_a_bad_tree_raises_its_error():
@@ -132,10 +134,15 @@ BAD = {
         [X],
         "The assertion `.*mine",
     ),
-    "rolling_loss": (
-        lambda x: tfops.PerStepLoss(lambda y, x: tf.reduce_sum(y * tf.roll(x, 1, 0), -1))(x, x),
+    "own_gather": (
+        lambda x, i: x.with_values(tf.gather(x.values, i.values, batch_dims=1)),
+        [X, tf.ragged.constant([[0, 1, 7], [], [0] * 4])],
+        "below 2 Received: 7",
+    ),
+    "numerics": (
+        lambda x: x.with_values(tf.debugging.check_numerics(x.values / 0, "mine")),
         [X],
-        "must not be NaN for finite predictions",
+        "mine",
     ),
     "skipped_ids": (
         raw.sequence_nest,

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.ragged import ragged_tensor
+from tensorflow.python.ops.ragged import ragged_tensor, ragged_where_op
 
 _TRACED_FOR_XLA: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
 # `_probe` writes its answer here, since in a graph a custom gradient takes only tensors.
@@ -103,6 +103,14 @@ def aligning_ragged_operands(
 def slicing_ragged_rows(sliced: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Make `x[key]` call `sliced(original, x, key)`, since XLA has no op for TensorFlow's way."""
     return _replaced(tf.RaggedTensor, "__getitem__", sliced)
+
+
+def choosing_ragged_values(chosen: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Make `tf.where` on ragged tensors call `chosen(original, condition, x, y)`, likewise.
+
+    Keras's `Embedding` needs it for nested rows.
+    """
+    return _replaced(ragged_where_op, "_elementwise_where_v2", chosen)
 
 
 def gradient_scope(op: tf.Operation) -> tuple[int, str]:

@@ -38,6 +38,7 @@ OPEN = "tfops_open"  # what follows is tfops's own work, which leaves the filler
 CLOSE = "tfops_close"  # what follows may be anyone's code
 FIT = "tfops_fit"  # the amount of filler changes
 INNER = "tfops_inner_rows"  # the splits of inner rows, which count the filler of the level above
+CUT = "tfops_cut"  # what follows gets the real steps alone, in a shape that XLA sets as it runs
 OWN = "tfops_own"  # work that knows about those rows
 
 
@@ -123,7 +124,10 @@ def zeroed(values: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
 def handed_out(values: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
     """`closed`, for flat values."""
     with tf.name_scope(CLOSE):
-        return _with_copies(values, real)
+        values = _with_copies(values, real)
+        if in_jit() and values.shape[0] is not None:  # the slots are the axis of unknown size
+            return tf.compat.v1.placeholder_with_default(values, [None, *values.shape[1:]])
+        return values
 
 
 def vouched(values: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
@@ -133,8 +137,9 @@ def vouched(values: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
 
 
 def _with_copies(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-    """With no real step to copy, the filler is 1 for floats and otherwise 0."""
-    return where_real(real, x, where_real(real[:1], tf.stop_gradient(x[:1]), x.dtype.is_floating))
+    """With no real step to copy, floats get 0.5, at which most functions are finite."""
+    first = where_real(real[:1], tf.stop_gradient(x[:1]), 0.5 if x.dtype.is_floating else None)
+    return where_real(real, x, first)
 
 
 def applied(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
@@ -161,14 +166,15 @@ def cut_to_real(x: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
     """The real steps alone, in a shape that XLA bounds while it compiles and sets as it runs.
 
     XLA still stores every slot, and a few of its ops, such as `tf.roll`, read past the real ones.
-    Those slots hold NaN, so that such a read gives NaN and not a plausible number.
+    `tfops.jit` refuses those ops. For other callers the slots hold NaN, so that such a read gives
+    NaN and not a plausible number.
     """
     # Put a slot of filler first. Any index that XLA adds is 0 or points at filler, so it then reads
     # NaN.
     x, real = (tf.pad(y, [[1, 0]] + [[0, 0]] * (y.shape.rank - 1)) for y in (x, real))
-    return tf.gather(
-        where_real(real, x, math.nan if x.dtype.is_floating else 0), tf.where(real)[:, 0]
-    )
+    x, places = where_real(real, x, math.nan if x.dtype.is_floating else 0), tf.where(real)[:, 0]
+    with tf.name_scope(CUT):
+        return tf.gather(x, places)
 
 
 # The longest row, which padding needs. Each tensor of row splits carries its own `Longest`.

@@ -33,6 +33,7 @@ class _Trace:
     # The levels of rows whose longest it uses, and for each whether it must be exact.
     widths: set[tuple[int, bool]] = dataclasses.field(default_factory=set)
     messages: list[str] = dataclasses.field(default_factory=list)
+    custom_gradient: str | None = None  # as in `Filler`
     undoing: Any = None  # the program that also undoes a bad batch's assignments
 
 
@@ -72,7 +73,9 @@ class _Program:
         trace = self._traces[program.graph]
 
         totals = [total for x in ragged for total in sizes.totals_of(x)]
-        slots = iter(sizes.slots_for(totals, bool(trace.widths)) if totals else ())
+        slots = iter(
+            sizes.slots_for(totals, ragged[0].ragged_rank - 1, bool(trace.widths)) if totals else ()
+        )
         arguments = _each_ragged(
             lambda x: sizes.filled(x, [next(slots) for _ in range(x.ragged_rank)]), arguments
         )
@@ -84,9 +87,8 @@ class _Program:
             trace.undoing = _undoing(program)
         results, verdict = (trace.undoing or program)(arguments, widths)
         results = _each_ragged(sizes.trimmed, results)
-        if verdict is None:
-            return results
-        wait = functools.partial(_after, enforced(verdict, trace.messages))
+        token = tf.constant(0) if verdict is None else enforced(verdict, trace.messages)
+        wait = functools.partial(_after, token, trace.custom_gradient)
         return tf.nest.map_structure(wait, results, expand_composites=True)
 
     @no_autograph
@@ -113,6 +115,7 @@ class _Program:
                 raise ValueError(_TEXT.format(f"the lookup `{op.name}`"))
         filler = Filler(graph)
         tf.nest.map_structure(filler.check_result, results)
+        self._traces[graph].custom_gradient = filler.custom_gradient
         if not (found := checks_in(graph, filler.is_count, filler.is_steps)):
             return results, None
         verdict, self._traces[graph].messages = verdict_of(found)
@@ -170,11 +173,20 @@ def _undoing(program: Any) -> Any:
     return whole.get_concrete_function(*program.structured_input_signature[0])
 
 
-def _after(token: tf.Tensor, y: Any) -> Any:
+def _after(token: tf.Tensor, custom_gradient: str | None, y: Any) -> Any:
     """`y`, and its gradient, once the verdict has been enforced."""
+
+    def backward(g: tf.Tensor, y: tf.Tensor, token: tf.Tensor) -> tf.Tensor:
+        if custom_gradient:
+            raise ValueError(
+                "A tape around a `tfops.jit` function must not meet a custom gradient of flat "
+                "values, which could count their filler unseen. Put the tape inside the function. "
+                f"Received: the custom gradient `{custom_gradient}`"
+            )
+        return checks.after(token, g)
+
     if not tf.is_tensor(y):
         return y
     if not y.dtype.is_floating:
         return checks.after(token, y)
-    wait = Op(lambda y, token: checks.after(token, y), lambda g, y, token: checks.after(token, g))
-    return wait(y, layout=(token,))
+    return Op(lambda y, token: checks.after(token, y), backward)(y, layout=(token,))

@@ -1,4 +1,4 @@
-"""TensorFlow's own operators on ragged tensors, `x + y` and `x[:, 1:]`, in fixed shapes."""
+"""TensorFlow's `x + y`, `x[:, 1:]` and `where` on ragged tensors, in fixed shapes."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,7 +8,11 @@ import tensorflow as tf
 
 from tfops._core import checks, room
 from tfops._core.packing import packing_for
-from tfops._core.private import aligning_ragged_operands, slicing_ragged_rows
+from tfops._core.private import (
+    aligning_ragged_operands,
+    choosing_ragged_values,
+    slicing_ragged_rows,
+)
 from tfops._core.rows import slots_of
 
 _ALL = slice(None)
@@ -16,7 +20,11 @@ _ALL = slice(None)
 
 @contextlib.contextmanager
 def operators_with_filler() -> Iterator[None]:
-    with aligning_ragged_operands(_aligned), slicing_ragged_rows(_sliced):
+    with (
+        aligning_ragged_operands(_aligned),
+        slicing_ragged_rows(_sliced),
+        choosing_ragged_values(_chosen),
+    ):
         yield
 
 
@@ -36,6 +44,21 @@ def _aligned(operands: list[Any]) -> list[Any]:
         return first.with_flat_values(x.flat_values)
 
     return list(map(aligned, operands))
+
+
+def _chosen(original: Callable[..., Any], *operands: Any) -> Any:
+    """`tf.where` for ragged tensors of one rank, and dense ones that broadcast over a step."""
+    first: Any = next(filter(_has_filler, operands), None)
+
+    def fits(x: Any) -> bool:
+        if isinstance(x, tf.RaggedTensor):
+            return (x.ragged_rank, x.shape.rank) == (first.ragged_rank, first.shape.rank)
+        return x.shape.rank < first.flat_values.shape.rank
+
+    if first is None or not all(map(fits, operands)):
+        return original(*operands)
+    values = (getattr(x, "flat_values", x) for x in _aligned(list(operands)))
+    return first.with_flat_values(tf.where(*values))
 
 
 def _sliced(original: Callable[..., Any], x: tf.RaggedTensor, key: Any) -> Any:

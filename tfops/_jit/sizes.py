@@ -32,17 +32,17 @@ def _rounded(sizes: tf.Tensor, ladder: np.ndarray) -> tf.Tensor:
 
 
 @on_host
-def slots_for(totals: Sequence[tf.Tensor], with_widths: bool) -> list[tf.Tensor]:
+def slots_for(totals: Sequence[tf.Tensor], main: int, with_widths: bool) -> list[tf.Tensor]:
     """The number of slots for each total. Equal totals, as of inputs and labels, get the same.
 
-    Each combination of sizes is compiled. So where there are several, the steps are longer.
+    Each combination of sizes is compiled. So if there are several, the `main` total takes 3 sizes
+    over a factor of 4, and any other takes 2.
     """
     sizes = tf.stack(totals)
-    largest = tf.reduce_max(sizes)
-    alone = tf.reduce_all(tf.equal(sizes, largest)) & (not with_widths)
-    most = tf.where(alone, _rounded(largest, _FINE), _rounded(largest, _DOUBLING))
-    others = tf.minimum(_rounded(sizes, _COARSE), most)
-    return tf.unstack(tf.where(tf.equal(sizes, largest), most, others), len(totals))
+    alike = tf.equal(sizes, sizes[main])
+    alone = tf.reduce_all(alike) & (not with_widths)
+    own = tf.where(alone, _rounded(sizes[main], _FINE), _rounded(sizes[main], _DOUBLING))
+    return tf.unstack(tf.where(alike, own, _rounded(sizes, _COARSE)), len(totals))
 
 
 def totals_of(x: tf.RaggedTensor) -> list[tf.Tensor]:

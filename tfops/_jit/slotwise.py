@@ -24,8 +24,13 @@ _ON_LATER_AXES = """
 _AXIS_INPUT = {
     **dict.fromkeys(["All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum"], 1),
     **dict.fromkeys(["Cumprod", "Cumsum", "EuclideanNorm", "ExpandDims", "ReverseV2"], 1),
-    **{"ConcatV2": -1, "Split": 0, "SplitV": 2},
+    **{"ConcatV2": -1, "Roll": 2, "Split": 0, "SplitV": 2},
 }
+# These reduce or rearrange an axis, and don't depend on where an entry lies along it.
+_FOR_ANY_LENGTH = """
+    All Any Assert BatchMatMulV2 BroadcastTo Einsum ExpandDims LogSoftmax MatMul Max Mean Min Prod
+    Rank Reshape ScatterNd Select Shape Size Softmax Squeeze Sum Transpose UnsortedSegmentSum
+""".split()  # noqa: SIM905
 # Ops that fill a shape, and the input that holds it.
 FROM_SHAPE = {
     **dict.fromkeys(["Fill", "RandomStandardNormal", "RandomUniform", "TruncatedNormal"], 0),
@@ -54,6 +59,22 @@ def treats_slots_alone(op: tf.Operation, steps: list[bool], y: tf.Tensor) -> boo
     return rule is not None and bool(rule(op, steps, flat[0], y))
 
 
+def suits_cut_steps(op: tf.Operation, steps: list[bool], y: tf.Tensor) -> bool:
+    """Whether XLA gets `op` right for an axis whose length it sets as it runs."""
+    if op.type in _ELEMENTWISE or op.type in _FOR_ANY_LENGTH:
+        return True
+    given = [x for x, is_steps in zip(op.inputs, steps, strict=True) if is_steps]
+    on_first = all(x.shape.rank and x.shape[1:].is_fully_defined() for x in given)
+    return on_first and treats_slots_alone(op, steps, y)
+
+
+def is_silu(op: tf.Operation) -> bool:
+    """For the `IdentityN` of a custom gradient: whether it is that of `tf.nn.silu`."""
+    result = op.inputs[0].op
+    result = result.inputs[0].op if result.type == "Identity" else result
+    return result.type == "Mul" and result.inputs[1].op.type == "Sigmoid"
+
+
 def _broadcasts(op: tf.Operation, steps: list[bool], rank: int) -> bool:
     """The slots stay on the first axis, and every other input is the same for all of them."""
     return all(
@@ -70,9 +91,9 @@ def _spares_first(axes: Any, rank: int) -> bool:
     return axes is not None and bool(np.all(np.asarray(axes) % rank))
 
 
-def _first_is(op: tf.Operation, value: int) -> bool:
-    """Whether the second input, which has an entry for each axis, has `value` for the first."""
-    entries = tf.get_static_value(op.inputs[1])
+def _first_is(op: tf.Operation, value: int, place: int = 1) -> bool:
+    """Whether an input that has an entry for each axis has `value` for the first."""
+    entries = tf.get_static_value(op.inputs[place])
     return entries is not None and bool(np.all(entries[0] == value))
 
 
@@ -137,6 +158,8 @@ _RULES: dict[str, Callable[[tf.Operation, list[bool], tf.Tensor, tf.Tensor], Any
     "PadV2": lambda op, *_: _first_is(op, 0),
     "Reshape": _reshape,
     "ResourceGather": _gather,
+    "Select": lambda op, steps, x, y: all(steps),
+    "Slice": lambda op, steps, *_: not any(steps[1:]) and _first_is(op, 0) and _first_is(op, -1, 2),
     "SoftmaxCrossEntropyWithLogits": lambda op, steps, x, y: all(steps),
     "SparseSoftmaxCrossEntropyWithLogits": lambda op, steps, x, y: all(steps),
     "Squeeze": lambda op, _, x, y: _spares_first(op.get_attr("squeeze_dims") or None, x.shape.rank),

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfops._core.indexing import first_of, on_host
-from tfops._core.private import is_guarded_assert
+from tfops._core.op import BACKWARD
+from tfops._core.private import gradient_scope, is_guarded_assert
 
 NUMBERS = 4  # the most that a message shows
 
@@ -36,10 +37,16 @@ def checks_in(
                 found.append(Check(op.inputs[0], _parts(op)))
         elif op.type == "SparseSoftmaxCrossEntropyWithLogits":
             found.append(_in_range(op, "A label", op.inputs[1], tf.shape(op.inputs[0])[1]))
-        elif _reads_a_table(op, is_steps):
+        elif op.type == "CheckNumerics":
+            message = f"{op.get_attr('message').decode()} : Tensor had NaN or Inf values"
+            found.append(Check(tf.math.is_finite(op.inputs[0]), [message]))
+        elif _is_a_users_gather(op, is_steps):
             table = op.inputs[0]
-            shape = tf.raw_ops.VariableShape if table.dtype == tf.resource else tf.raw_ops.Shape
-            found.append(_in_range(op, "An index", op.inputs[1], shape(input=table)[0]))
+            if op.type == "ResourceGather":
+                size = tf.raw_ops.VariableShape(input=table)[op.get_attr("batch_dims")]
+            else:
+                size = tf.shape(table)[op.inputs[2]]
+            found.append(_in_range(op, "An index", op.inputs[1], size))
     return found
 
 
@@ -55,16 +62,17 @@ def _parts(op: tf.Operation) -> list[str | tf.Tensor]:
     return list(map(part, op.inputs[1:]))
 
 
-def _reads_a_table(op: tf.Operation, is_steps: Callable[[tf.Tensor], bool]) -> bool:
-    """Whether `op` is a lookup such as an embedding's. tfops's own gathers stay in range."""
-    if op.type not in ("GatherV2", "ResourceGather") or op.get_attr("batch_dims"):
+def _is_a_users_gather(op: tf.Operation, is_steps: Callable[[tf.Tensor], bool]) -> bool:
+    """Such as an embedding's. Those of gradients and of tfops's own ops stay in range."""
+    if op.type not in ("GatherV2", "ResourceGather") or op.inputs[1].op.type == "Const":
         return False
-    if op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) != 0:
+    if gradient_scope(op)[0] or BACKWARD in op.name:
         return False
     table = op.inputs[0].op
     while table.type in ("Cast", "Identity"):
         table = table.inputs[0].op
-    return op.type == "ResourceGather" or table.type == "ReadVariableOp" or is_steps(op.inputs[1])
+    of_weights = op.type == "ResourceGather" or table.type == "ReadVariableOp"
+    return of_weights or is_steps(op.inputs[1]) or "tfops_" not in op.name
 
 
 def _in_range(op: tf.Operation, what: str, ids: tf.Tensor, size: tf.Tensor) -> Check:

@@ -619,3 +619,17 @@ def build_on_first_replica(model: keras.Model) -> None:
         build(data_batch=data_batch)
 
     vars(model)["_maybe_symbolic_build"] = on_first
+
+
+@contextlib.contextmanager
+def keeping_losses(model: keras.Model) -> Iterator[None]:
+    """For code in which the replicas meet, and so the others run, between a call and its loss.
+
+    Keras keeps a call's added losses on the layers, where each replica replaces those of the last.
+    """
+    own = [(x, list(x._losses), set(x._loss_ids)) for _, x in walk(model)]
+    yield
+    for layer, losses, ids in own:
+        layer._losses[:] = losses
+        layer._loss_ids.clear()
+        layer._loss_ids.update(ids)

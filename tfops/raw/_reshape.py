@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host
 from tfops._core.op import Op, no_autograph
-from tfops._core.room import closed, opened
+from tfops._core.room import closed, opened, own_work
 
 _RESHAPE = Op(tf.reshape, lambda g, x, target: tf.reshape(g, tf.shape(x)))
 
@@ -42,7 +42,8 @@ def reshape(x: Any, shape: Sequence[int]) -> tf.Tensor | tf.RaggedTensor:
     keeps_rows = is_ragged and (shape[0] == 0 or _same_step(values.shape.as_list(), sizes))
     if keeps_rows:
         values = opened(x).flat_values
-    result = _RESHAPE(values, layout=(_target(values, shape, sizes),))
+    with own_work():
+        result = _RESHAPE(values, layout=(_target(values, shape, sizes),))
     result.set_shape(sizes)
     return closed(x.with_flat_values(result)) if keeps_rows else result
 
