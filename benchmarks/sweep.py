@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import converted
 import keras
 import models
 import numpy as np
@@ -91,6 +92,7 @@ class Case(NamedTuple):
     family: str
     label: str
     contenders: dict[str, Callable[[bool], Stream]]
+    shape: tuple[int, ...]  # of the input, on average
 
 
 class WithState(layers.SequenceConv):
@@ -153,7 +155,8 @@ def convolutions(seed: int) -> Iterator[Case]:
         else:
             theirs = keras.layers.Conv1D(s.filters, s.size, groups=s.groups, **options)
         torch = partial(in_torch, "convolution", s)
-        yield Case(s.family, str(s), on_rows(ours, theirs, torch, (s.rows, s.length, s.features)))
+        shape = (s.rows, s.length, s.features)
+        yield Case(s.family, str(s), on_rows(ours, theirs, torch, shape), shape)
 
 
 def pools(_: int) -> Iterator[Case]:
@@ -162,7 +165,7 @@ def pools(_: int) -> Iterator[Case]:
             shape = (min(2_000_000 // features, 200_000) // length, length, features)
             torch = partial(in_torch, "pool", name, *shape)
             label = f"{name}, {features} features, rows of {length}"
-            yield Case(name.capitalize(), label, on_rows(ours(), theirs(), torch, shape))
+            yield Case(name.capitalize(), label, on_rows(ours(), theirs(), torch, shape), shape)
 
 
 def beside_keras(table: dict[str, Callable[[int], Any]], _: int) -> Iterator[Case]:
@@ -172,7 +175,7 @@ def beside_keras(table: dict[str, Callable[[int], Any]], _: int) -> Iterator[Cas
             contenders = on_rows(*make(features), None, shape)
             del contenders["PyTorch"]
             label = f"{name}, {features} features, rows of {length}"
-            yield Case(name[0].upper() + name[1:], label, contenders)
+            yield Case(name[0].upper() + name[1:], label, contenders, shape)
 
 
 def on_trees(
@@ -202,7 +205,10 @@ def trees(_: int) -> Iterator[Case]:
         for kind, features, units in cases + [("syntax", *widths) for widths in shapes.WIDTHS]:
             has_units = "Conv" in name or "LSTM" in name
             width = f"{features} to {units}" if has_units else f"{features} features"
-            yield Case(name, f"{name}, {width}, {kind}", on_trees(name, kind, features, units))
+            shape = (sum(map(len, shapes.forest(kind, 0))), features)
+            yield Case(
+                name, f"{name}, {width}, {kind}", on_trees(name, kind, features, units), shape
+            )
 
 
 def compiled(ours: Callable[[bool], Stream]) -> Stream:
@@ -239,11 +245,12 @@ def measure_memory(case: Case) -> list[float]:
         make = case.contenders.get(name)
         return peak_megabytes(make(training)(0)) if make else np.nan
 
-    ours = peak("tfops", True)
-    return [ours, ours / peak("Keras", True), peak("tfops", False) / peak("Keras", False)]
+    training, inference = peak("tfops", True), peak("tfops", False)
+    data = 4e-6 * (np.prod(case.shape) + np.size(case.contenders["tfops"](False)(0)()))
+    return [training, training / peak("Keras", True), inference / data]
 
 
-MEMORY_COLUMNS = ["Peak in training, MB", "Over Keras, training", "Inference"]
+MEMORY_COLUMNS = ["Peak in training, MB", "Over Keras", "Inference, over its input and output"]
 COLUMNS = [
     "Training, ms",
     "Over Keras, training",
@@ -301,7 +308,7 @@ def processor() -> str:
 
 
 def main() -> None:
-    parts = [*SWEEPS, "models", "whole"]
+    parts = [*SWEEPS, "models", "whole", "converted"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"some of {parts}")
     parser.add_argument("--seed", type=int, default=0, help="another gives other convolutions")
@@ -330,6 +337,8 @@ def main() -> None:
     results = {family: results[family] for family in [*first, *results]}
     if results:
         summarise(results, columns)
+    if "converted" in arguments.parts:
+        converted.table(arguments.only)
     if arguments.memory:
         return
     if results and arguments.chart:

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfops
 from tests import references
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
 from tfops.raw._conv import conv
 from tfops.raw._conv.gathered import BY_OUTPUTS, BY_STEPS
+from tfops.raw._conv.lean import LEAN
 from tfops.raw._conv.native import in_column
 
 pytestmark = pytest.mark.usefixtures("op_by_op")
@@ -56,7 +58,7 @@ def test_the_designs_of_a_convolution_agree(window, widths, monkeypatch):
     long = tf.gather(x.row_lengths(), x.value_rowids())[:, None] > 100
     infected = x.with_values(tf.where(long, np.nan, x.values))
     short = np.flatnonzero(np.less(LENGTHS, 100))
-    for design in (BY_OUTPUTS, BY_STEPS, in_column):
+    for design in (BY_OUTPUTS, BY_STEPS, in_column, LEAN):
         y, *gradients = step(design, spoiled)
         assert_close(y, expected)
         assert_close(gradients[0], d_x)
@@ -132,16 +134,23 @@ TRACED = {
 
 @pytest.mark.parametrize("name", TRACED)
 @pytest.mark.slow
-def test_a_graph_that_was_traced_for_a_cpu_can_be_compiled_later(name):
+def test_a_graph_that_was_traced_without_xla_can_be_compiled_later(name):
     x = rows([0, 200, 3, 150], 3)
 
-    @tf.function(input_signature=[tf.RaggedTensorSpec([None, None, 3], ragged_rank=1)])
     def step(x):
         with tf.GradientTape() as tape:
             tape.watch(x.values)
             y = TRACED[name](x)
         return y, tape.gradient(y, x.values, y)
 
-    expected = step(x)
-    for pair in zip(tf.function(lambda x: step(x), jit_compile=True)(x), expected, strict=True):
+    spec = tf.RaggedTensorSpec([None, None, 3], ragged_rank=1)
+    with tfops.without_xla():
+        traced = tf.function(step).get_concrete_function(spec)
+    for pair in zip(tf.function(lambda x: traced(x), jit_compile=True)(x), step(x), strict=True):
         assert_close(*pair, 1e-4)
+
+
+def test_a_graph_that_was_traced_for_a_cpu_refuses_to_be_compiled_later():
+    traced = tf.function(TRACED["mean"]).get_concrete_function(x := rows([2, 3], 3))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="unsupported operations"):
+        tf.function(lambda x: traced(x), jit_compile=True)(x)

@@ -81,6 +81,38 @@ def scatter_sum(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(x, without_filler(ids, count), count)
 
 
+def sum_or_drop(x: tf.Tensor, ids: tf.Tensor, count: Any) -> tf.Tensor:
+    """`scatter_sum`, in which the items with the id `count` belong to no segment.
+
+    tf2onnx pads every segment to the longest, so there those items go to many short segments. Its
+    other way to sum, `ScatterND`, loses terms when ONNX Runtime 1.32 uses several threads.
+    """
+    if not mode.current().convertible:
+        return scatter_sum(x, ids, count + 1)[:-1]
+    return first_rows(scatter_sum(x, *_spread(ids, count, 8 if x.dtype.is_floating else 1)), count)
+
+
+@on_host
+def _spread(ids: tf.Tensor, count: Any, each: int) -> tuple[tf.Tensor, tf.Tensor]:
+    size = tf.size(ids)
+    spare = count + ceil_div(tf.range(size), each)
+    return tf.where(ids < count, ids, spare), count + ceil_div(size, each) + 1
+
+
+def running_totals(x: tf.Tensor, ids: tf.Tensor, size: Any) -> tf.Tensor:
+    """For each of `size` places, the sum of the integers `x` whose `ids` are at most that place.
+
+    The `ids` must ascend. Unlike `searchsorted` and `repeat`, this converts to LiteRT and ONNX.
+    """
+    if mode.current().convertible:
+        # To keep the segments short, the first and last of equal ids stand for them all.
+        edges = tf.not_equal(*(tf.concat(parts, 0) for parts in ([[-1], ids], [ids, [-1]])))
+        first, last, totals = edges[:-1], edges[1:], tf.cumsum(x)
+        x = tf.where(last, totals, 0) - tf.where(first, totals - x, 0)
+        ids = tf.where(first | last, ids, size)
+    return tf.cumsum(sum_or_drop(x, ids, size))
+
+
 def without_filler(ids: tf.Tensor, count: Any) -> tf.Tensor:
     """Segment ids, in which filler has one past the last. Segment ops skip the -1 that it gets."""
     return tf.where(ids < count, ids, -1) if mode.current().room else ids
@@ -136,7 +168,12 @@ def places_or_all(wanted: tf.Tensor) -> tf.Tensor:
     kept = tf.cast(wanted, tf.int32)
     count = tf.reduce_sum(kept)
     places = tf.where(wanted, tf.cumsum(kept, exclusive=True), count)
-    return scatter_sum(tf.range(tf.size(kept)) * kept, places, count + 1)[:-1]
+    return sum_or_drop(tf.range(tf.size(kept)), places, count)
+
+
+def ascending(ids: tf.Tensor) -> tf.Tensor:
+    """The order that sorts `ids`. It is stable, so equal ids keep theirs."""
+    return tf.math.top_k(-ids, tf.size(ids)).indices
 
 
 def first_of(flags: tf.Tensor) -> tf.Tensor:

@@ -38,6 +38,10 @@ class Gather(NamedTuple):
     values: tf.Tensor
     indices: tf.Tensor
     axis: int = 0
+    in_range: bool = False  # whether no index reads the zeros, so that `values` needs no copy
+
+    def now(self) -> tf.Tensor:
+        return (tf.gather if self.in_range else take)(self.values, self.indices)
 
 
 Items = Sequence[tf.Tensor | Gather]
@@ -102,7 +106,7 @@ class Kernel:
             return [first_rows(x, count) if i < joined else x for i, x in results]
         if block and now.cpu_only:
             return _in_blocks(plain, items, block, joined, None if joined else shared[0])
-        return plain(*(take(x.values, x.indices) if isinstance(x, Gather) else x for x in items))
+        return plain(*(x.now() if isinstance(x, Gather) else x for x in items))
 
     def on_vectors(self, x: tf.Tensor, **options: Any) -> tf.Tensor:
         """Run `body` on the vectors of the last axis, and give the result the shape of `x`.

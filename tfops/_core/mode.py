@@ -21,7 +21,7 @@ class Mode(NamedTuple):
     xla: bool | str  # the setting of `set_xla`
     gpu: bool  # whether one is visible
     convertible: bool = False  # a converter may read the graph, as it may a layer's inference
-    exported: bool = False  # the graph may also be compiled whole, later
+    portable: bool = False  # the graph may also be compiled whole, later
     inside_xla: bool = False  # the caller compiles the whole graph
     room: bool = False  # and ragged batches may have filler, as `room.py` describes
     jit: bool = False  # and that caller is `tfops.jit`
@@ -49,9 +49,14 @@ class Mode(NamedTuple):
         return not (self.host_launches_ops or self.forward)
 
     @property
+    def allows_sorted_segments(self) -> bool:
+        """TensorFlow's sorted segment ops are the fastest on a CPU, but XLA can't compile them."""
+        return not (self.gpu or self.fixed_shapes or self.forward)
+
+    @property
     def fixed_shapes(self) -> bool:
         """Whether XLA may compile the whole graph, so that values should decide no shape."""
-        return self.exported or self.inside_xla
+        return self.portable or self.inside_xla
 
 
 def _from_environment() -> bool | str:
@@ -93,15 +98,16 @@ def set_xla(mode: bool | str) -> None:
 def without_xla() -> contextlib.AbstractContextManager[None]:
     """A context in which tfops runs and traces as plain TensorFlow, for converters and debugging.
 
-    It overrides `set_xla`, in the calling thread only. A `tf.function` keeps the choice it was
-    traced under, so trace a new one inside the context.
+    A graph that is traced here can be converted, or compiled whole by XLA later. This overrides
+    `set_xla`, in the calling thread only. A `tf.function` keeps the choice it was traced under, so
+    trace a new one inside the context.
 
     >>> with tfops.without_xla():
     ...     tfops.raw.shuffle_channel([[0.0, 1.0, 2.0, 3.0]], 2).numpy()
     array([[0., 2., 1., 3.]], dtype=float32)
     """
     asked = _ASKED.get() or Mode(False, _has_gpu(), convertible=True)
-    return _setting(_ASKED, asked._replace(xla=False))
+    return _setting(_ASKED, asked._replace(xla=False, portable=True))
 
 
 def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
@@ -116,7 +122,7 @@ def for_layer(training: Any) -> contextlib.AbstractContextManager[None]:
 
 def exporting(xla: bool) -> contextlib.AbstractContextManager[None]:
     """The mode for an export. It ignores this machine's devices, since another may serve it."""
-    return _setting(_ASKED, Mode(xla, gpu=False, convertible=True, exported=True))
+    return _setting(_ASKED, Mode(xla, gpu=False, convertible=True, portable=True))
 
 
 def with_room(room: bool) -> contextlib.AbstractContextManager[None]:

@@ -104,6 +104,13 @@ def _in_this_graph(x: tf.Tensor) -> bool:
     return not tf.is_symbolic_tensor(x) or x.graph is tf.compat.v1.get_default_graph()
 
 
+def notes_on(x: tf.Tensor) -> dict[Any, Any]:
+    """A place to keep what this graph has worked out from `x`. Eagerly, nothing is kept."""
+    if not (tf.is_symbolic_tensor(x) and _in_this_graph(x)):
+        return {}
+    return vars(x).setdefault("_tfops_notes", {}).setdefault(mode.current(), {})
+
+
 def _remember(values: Any) -> Callable[[], Any]:
     """A function that returns `values`, without keeping their graph alive.
 

@@ -9,7 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import beside, on_host, resized, scatter_sum, sizes, take, widened
+from tfops._core.indexing import (
+    beside,
+    on_host,
+    resized,
+    scatter_sum,
+    sizes,
+    sum_or_drop,
+    take,
+    widened,
+)
 from tfops._core.mode import warn_if_compiled
 from tfops._core.op import Op, one_call
 from tfops._core.room import (
@@ -179,7 +188,7 @@ def _layout(mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     kept = tf.cast(mask, tf.int32)
     kept_before, count = splits_of(kept), tf.reduce_sum(kept)
     places = tf.where(mask, kept_before[:-1], count)
-    sources = tf.math.unsorted_segment_sum(tf.range(tf.size(mask)) * kept, places, count + 1)[:-1]
+    sources = sum_or_drop(tf.range(tf.size(mask)), places, count)
     return kept_before, sources, places
 
 

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core import checks
-from tfops._core.indexing import first_of, on_host, scatter_sum, sizes, take
-from tfops._core.mode import warn_if_compiled
+from tfops._core import checks, mode
+from tfops._core.indexing import first_of, on_host, running_totals, sizes, take
 from tfops._core.op import one_call, shared
 from tfops._core.room import extended, has_room, in_jit, is_compiled_whole, longest_of
 
@@ -49,7 +48,7 @@ def over_rows(body: Callable[..., Any]) -> Callable[..., Any]:
 
 def checked_splits(name: str, total: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     """`splits` as int32, once they are known to divide `total` flat values into rows."""
-    warn_if_compiled()
+    mode.warn_if_compiled()
     if not has_room():
         return _checked(splits, total, name=name)
     if longest_of(splits):  # they were checked before they got their room
@@ -71,6 +70,17 @@ def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(tf.pad(lengths, [[1, 0]]))
 
 
+def splits_by(ids: tf.Tensor, order: tf.Tensor, count: Any) -> tf.Tensor:
+    """The splits of `count` rows, once `order` has sorted the items by their row `ids`."""
+    return tf.pad(running_totals(tf.ones_like(ids), tf.gather(ids, order), count), [[1, 0]])
+
+
+def any_in_row(counts: tf.Tensor, slots: Slots) -> tf.Tensor:
+    """For each slot, whether any of the integer `counts` of its row is above 0."""
+    before = splits_of(counts)
+    return tf.gather(before, slots.begin + slots.length) > tf.gather(before, slots.begin)
+
+
 @on_host
 def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """The row of each of `size` slots, which must be at least what the rows hold.
@@ -78,20 +88,23 @@ def row_of(splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     Inside a caller's own XLA function `size` must be a constant, so take it from a shape or a
     `reduce_sum`: XLA can't evaluate a `cumsum` while it compiles.
     """
+    if mode.current().cpu_only:  # each row gets a run of numbers whose high bits are the row
+        starts = tf.range(tf.size(splits, tf.int64)) * 2**32
+        lengths = tf.cast(lengths_of(tf.concat([splits, [size]], 0)), tf.int64)
+        return tf.cast(tf.bitwise.right_shift(runs(starts, lengths, size), 32), tf.int32)
     ends = splits[1:]
-    # Unlike `searchsorted` and `repeat`, this converts to LiteRT and ONNX.
-    return tf.cumsum(scatter_sum(tf.ones_like(ends), ends, size + 1))[:-1]
+    return running_totals(tf.ones_like(ends), ends, size)
 
 
 @on_host
 def runs(starts: tf.Tensor, lengths: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """For each row, the `lengths` integers from its `starts` up. There are `size` in all.
-
-    `tf.ragged.range` is ten times faster, but a model that uses it can't be converted to LiteRT.
-    """
+    """For each row, the `lengths` integers from its `starts` up. There are `size` in all."""
+    if mode.current().cpu_only:  # this op is ten times faster, but XLA and LiteRT lack it
+        one = tf.ones([], starts.dtype)
+        return tf.raw_ops.RaggedRange(starts=starts, limits=starts + lengths, deltas=one)[1]
     firsts = splits_of(lengths)[:-1]
     jumps = lengths_of(tf.pad(starts - firsts, [[1, 0]]))
-    return tf.range(size) + tf.cumsum(scatter_sum(jumps, firsts, size + 1))[:-1]
+    return tf.range(size) + running_totals(jumps, firsts, size)
 
 
 @shared

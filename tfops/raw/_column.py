@@ -23,6 +23,7 @@ from tfops._core.rows import lengths_of, runs, splits_of
 from tfops.raw._windows import Window, reads_of_steps
 
 MAX_DILATION = 8  # each row costs a gap of about half the window's span, however short it is
+FEW_CELLS = 2048
 
 
 class Layout(NamedTuple):
@@ -38,6 +39,11 @@ def suits(window: Window) -> bool:
     return plain and window.stride <= window.size and -window.span < window.start <= 0
 
 
+def is_compact(rows: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
+    """Whether the gaps of a batch are few, or add at most half to its steps."""
+    return tf.minimum(rows, total) <= (total // 2 + FEW_CELLS) // max(_longest_gap(window), 1)
+
+
 @shared
 @on_host
 def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
@@ -45,11 +51,11 @@ def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
     outputs, before = window.output_length(lengths), -window.starts(lengths)
     # Every row starts with a gap of at least `least` cells, which the windows of the row before may
     # read too. `reach` is the number of cells that a row's windows need beyond that gap.
-    least = (window.span - stride) // 2 if window.rule == "same" else window.up
+    least = _least_gap(window)
     before, reach = before * tf.sign(lengths), (outputs - 1) * stride + (window.span - least)
     slots = splits_of(ceil_div(tf.maximum(before + lengths, reach * tf.sign(outputs)), stride))
     # `most` bounds the cells from shapes alone, so XLA compiles a caller's function only once.
-    most = total + tf.minimum(tf.size(lengths), total) * _longest_gap(window, least)
+    most = total + tf.minimum(tf.size(lengths), total) * _longest_gap(window)
     pieces, piece = _cut(few_sizes(ceil_div(most, stride)), window)
     advance, repeated = piece * stride, window.span - stride
 
@@ -66,9 +72,14 @@ def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
     )
 
 
-def _longest_gap(window: Window, least: int) -> int:
+def _least_gap(window: Window) -> int:
+    return (window.span - window.stride) // 2 if window.rule == "same" else window.up
+
+
+def _longest_gap(window: Window) -> int:
     """The most cells that a row takes beyond its own steps."""
-    return max(window.up, window.span - 1 - least) * (window.rule != "valid") + window.stride - 1
+    reach = max(window.up, window.span - 1 - _least_gap(window))
+    return reach * (window.rule != "valid") + window.stride - 1
 
 
 def _cut(slots: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:

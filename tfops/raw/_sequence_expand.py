@@ -16,7 +16,7 @@ from tfops._core.rows import (
     row_of,
     slots_of,
 )
-from tfops._core.sums import row_sums
+from tfops._core.segments import row_sums
 
 
 @ragged_op

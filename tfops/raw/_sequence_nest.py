@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, scatter_sum
+from tfops._core.indexing import on_host, running_totals, sum_or_drop
 from tfops._core.op import one_call
 from tfops._core.packing import packing_for
 from tfops._core.room import carry_longest, has_room, ragged_op
@@ -71,9 +71,7 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
     # `before` is the number of kept steps before each step. `earlier` is a 0 followed by the ids of
     # the kept steps.
     before = splits_of(tf.cast(kept, tf.int32))
-    earlier = scatter_sum(
-        tf.maximum(ids, 0), before[1:] * tf.cast(kept, tf.int32), tf.size(ids) + 1
-    )
+    earlier = sum_or_drop(ids, tf.where(kept, before[1:], tf.size(ids) + 1), tf.size(ids) + 1)
     last = tf.where(
         before[:-1] > tf.gather(before, slots.begin), tf.gather(earlier, before[:-1]), -1
     )
@@ -104,5 +102,5 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor) -> list[tf.Tensor]:
             "steps. Received: {} inner rows, with room for {}"
         )
         rises = checks.require(rises, opened[-1] <= count, message, opened[-1], count)
-    lengths = scatter_sum(tf.cast(kept, tf.int32), opened[1:], count + 1)[1:]
-    return [checks.after(rises, kept), tf.gather(opened, splits), splits_of(lengths)]
+    inner = running_totals(tf.cast(kept, tf.int32), opened[1:], count + 1)
+    return [checks.after(rises, kept), tf.gather(opened, splits), inner]

@@ -5,12 +5,13 @@ import math
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import corrected, is_finite, of_row, on_host, scatter_sum, take, widened
+from tfops._core.indexing import corrected, is_finite, of_row, on_host, take, widened
 from tfops._core.kernel import kernel
 from tfops._core.op import Op, Saving, shared
 from tfops._core.room import ragged_op
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, slots_of, with_innermost
-from tfops._core.sums import over_counts, row_maxima, row_sums
+from tfops._core.segments import row_maxima, row_sums
+from tfops._core.sums import over_counts
 
 POOL_TYPES = ("sum", "average", "mean", "sqrt", "max", "first", "last")
 
@@ -67,14 +68,13 @@ def _forward(x: tf.Tensor, splits: tf.Tensor, *, pool_type: str, pad_value: floa
 
 
 def _peaks(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    rows = tf.size(splits) - 1
     peaks = row_maxima(x, splits, row)
 
     def corrections() -> tf.Tensor:
         """The segment maximum may skip NaN, and never goes below the lowest finite number."""
         above = tf.where(tf.equal(x, x), tf.cast(x > -math.inf, x.dtype), tf.stop_gradient(x))
         # `vectorized_map` runs an untaken branch on no data, and needs the reshape for its shape.
-        counts = tf.reshape(scatter_sum(above, row, rows), tf.shape(peaks))
+        counts = tf.reshape(row_sums(above, splits), tf.shape(peaks))
         # This is NaN for a row with a NaN, inf for a row of only -inf, and otherwise 0.
         return -tf.math.log(tf.sign(counts))
 
@@ -108,7 +108,7 @@ def _backward(
         return of_row(g, row_of(splits, tf.shape(x)[0]))
     row, peaks = saved[0], widened(saved[1])
     [hits] = _hits.map([widened(x), of_row(peaks, row)])
-    ties = tf.maximum(row_sums(hits, splits, rounds=1), 1)
+    ties = tf.maximum(row_sums(hits, splits), 1)
     shares = widened(g) / tf.where(tf.equal(peaks, peaks), ties, peaks)  # NaN spreads to its row
     return tf.cast(hits * of_row(shares, row), x.dtype)
 

@@ -8,7 +8,8 @@ from tfops._core.kernel import kernel
 from tfops._core.op import Op, Saving, shared
 from tfops._core.room import ragged_op
 from tfops._core.rows import as_matrix, lengths_of, over_rows, row_of, with_features
-from tfops._core.sums import reciprocal, row_maxima, row_sums
+from tfops._core.segments import row_maxima, row_sums
+from tfops._core.sums import reciprocal
 
 
 @ragged_op

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.indexing import is_finite, on_host, shortcut, take, widened
+from tfops._core.indexing import corrected, is_finite, on_host, shortcut, take, widened
 from tfops._core.kernel import Gather, kernel
 from tfops._core.op import Op, Saving
-from tfops._core.room import ragged_op
+from tfops._core.room import has_room, ragged_op
 from tfops._core.rows import as_matrix, slots_of, with_features
 from tfops.raw import _column as column
 from tfops.raw._column import Layout, laid_out, picked, to_steps
@@ -71,7 +71,10 @@ def check_pool_window(pool_size: Any, strides: Any, padding: Any) -> Window:
 
 
 def design(window: Window, pool_type: str) -> Op:
-    if column.suits(window) and mode.current().cpu_only:
+    now = mode.current()
+    # Gathers hold every window at once. But gaps of -inf would ruin a quantised tensor's range.
+    wide = window.size > 2 * window.stride and (pool_type != "max" or window.rule == "valid")
+    if column.suits(window) and (now.cpu_only or (wide and now.convertible and not now.gpu)):
         return _COLUMN_MAX if pool_type == "max" else _COLUMN_AVERAGE
     return _GATHERED_MAX if pool_type == "max" else _GATHERED_AVERAGE
 
@@ -94,10 +97,10 @@ def _options(window: Window) -> dict[str, Any]:
 
 def _column_max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     layout = column.layout_of(splits, tf.shape(x)[0], window=window)
-    cells = laid_out(x, layout.step_of_cell, window, -math.inf)
+    cells = laid_out(x, layout.step_of_cell, window, 0 if window.rule == "valid" else -math.inf)
     slots = tf.raw_ops.MaxPool(input=cells, **_options(window))
     # Doubling turns the lowest finite number, which TensorFlow's op also mistakes, into -inf.
-    ordinary = tf.math.is_finite(tf.reduce_sum(tf.stop_gradient(x)) * 2)
+    ordinary = is_finite(tf.reduce_sum(x) * 2)
 
     def with_extremes() -> tf.Tensor:
         _, best = _classes(tf.stop_gradient(x), layout, window)
@@ -180,7 +183,7 @@ _COLUMN_AVERAGE = Op(_column_average, _column_average_backward)
 
 def _max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     taps = _taps(splits, tf.shape(x)[0], window, repeat_ends=True)
-    peaks, winners = _window_max.map([Gather(x, taps, 1)], joined=2, **HOW)
+    peaks, winners = _window_max.map([Gather(x, taps, 1, not has_room())], joined=2, **HOW)
     return Saving(peaks, [winners])
 
 
@@ -204,7 +207,7 @@ def _average(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
     """As in Keras, a window that overruns its row counts only the steps inside."""
     taps = _taps(splits, tf.shape(x)[0], window, repeat_ends=False)
     counts = tf.cast(_counts(taps, tf.shape(x)[0]), x.dtype)
-    [sums] = _window_sum.map([Gather(x, taps, 1)], **HOW)
+    [sums] = _window_sum.map([Gather(x, taps, 1, window.rule == "valid" and not has_room())], **HOW)
     return Saving(sums / counts, [counts])
 
 
@@ -230,7 +233,7 @@ def _window_max(windows: tf.Tensor) -> list[tf.Tensor]:
             2 * tf.reduce_min(tf.cast(tf.equal(windows, windows), peaks.dtype), 0) - 1
         )
 
-    peaks += shortcut(is_finite(windows), lambda: tf.zeros_like(peaks), nan_or_zero)
+    peaks = corrected(peaks, is_finite(windows), nan_or_zero)
     # Use `where`, and not a sum with the places. On a CPU, TensorFlow 2.22's XLA keeps the first
     # float range that it has reduced over, and reads past its end for a longer one.
     places = np.arange(size, dtype=windows.dtype.as_numpy_dtype)[:, None, None]

@@ -25,6 +25,7 @@ from tfops._core.sums import activated
 from tfops.raw import _column as column
 from tfops.raw._conv import shifted
 from tfops.raw._conv.gathered import BY_OUTPUTS, BY_STEPS
+from tfops.raw._conv.lean import LEAN
 from tfops.raw._conv.native import in_column
 from tfops.raw._conv.sparse import skipping_zeros
 from tfops.raw._sequence_pool import sequence_pool
@@ -147,10 +148,13 @@ def design(
     has_padding_data: bool,
     mostly_zero: bool,
 ) -> Callable[..., tf.Tensor]:
-    """The fastest design for these sizes. The numbers were measured with `benchmarks/sweep.py`."""
+    """The fastest design, or in inference the lightest. `benchmarks/sweep.py` gave the numbers."""
+    now = mode.current()
+    overlaps = window.size > window.stride
+    if now.convertible and now.allows_branches and overlaps:
+        return LEAN
     if has_padding_data:
         return BY_OUTPUTS
-    now = mode.current()
     if now.room and groups == features == filters and shifted.suits(window):
         return shifted.BY_SHIFTS
     # `BY_STEPS` multiplies every step by every tap. A stride wastes part of that work, and so does
@@ -163,7 +167,8 @@ def design(
         return skipping_zeros(gathered)
     # A gather is slow on narrow steps, so long windows of them are better left where they lie.
     narrow = features <= NARROW and window.size >= 7 and filters <= 128 and window.dilation == 1
-    native = narrow if groups == 1 else groups == features
+    inference = now.convertible and overlaps and window.dilation == 1
+    native = narrow or inference if groups == 1 else groups == features
     # The column has no place for filler, and XLA fuses gathers with the rest of the model.
     return in_column if native and column.suits(window) and not now.room else gathered
 

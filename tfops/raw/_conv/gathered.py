@@ -4,30 +4,32 @@ Neither design keeps its windows for the backward pass. The input's gradient and
 from separate ops, so a graph drops the one that nobody asked for.
 """
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, scatter_sum, widened, with_filler
+from tfops._core.indexing import on_host, sum_or_drop, widened, with_filler
 from tfops._core.kernel import Gather
 from tfops._core.op import Op, Saving
 from tfops._core.sums import CHUNK, few_sums
 from tfops.raw._conv import products
-from tfops.raw._windows import Window, reads_of_outputs, reads_of_steps
+from tfops.raw._windows import Reads, Window, reads_of_outputs, reads_of_steps
 
 MULTIPLY_FIRST = 2  # from this many times more features than filters
 
 
-def _windows(x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, window: Window) -> Saving:
+def _windows(x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, window: Window) -> tf.Tensor:
     *padding, splits = others
     read = _steps_read(splits, tf.shape(x)[0], window, padded=bool(padding))
-    y = products.of_windows(_gathered(x, padding, read), filter, _groups(x, filter))
-    return Saving(y, [read])
+    return products.of_windows(_gathered(x, padding, read), filter, _groups(x, filter))
 
 
 def _windows_backward(
     g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *others: tf.Tensor, window: Window
 ) -> list[tf.Tensor]:
-    *padding, _, read = others
+    *padding, splits = others
+    read = _steps_read(splits, tf.shape(x)[0], window, padded=bool(padding))
     rows, groups = window.up + window.down if padding else 0, _groups(x, filter)
     d_filter = products.to_filter(_gathered(x, padding, read), g, filter, groups)
     d_windows = widened(products.to_windows(g, filter, groups))
@@ -80,7 +82,7 @@ def _transposed(
         received = Gather(x, _readers(splits, total, tf.shape(x)[0], window))
         return Saving(products.of_windows(received, products.transposed(filter, 1), 1), [read])
     windows = tf.reshape(widened(products.to_windows(x, filter, 1)), [-1, filter.shape[1]])
-    sums = scatter_sum(windows, on_host(tf.reshape)(read, [-1]), total + 1)[:-1]
+    sums = sum_or_drop(windows, on_host(tf.reshape)(read, [-1]), total)
     return Saving(tf.cast(sums, x.dtype), [read])
 
 
@@ -107,9 +109,15 @@ def _gathered(x: tf.Tensor, padding: list[tf.Tensor], read: tf.Tensor) -> Gather
 
 @on_host
 def _steps_read(splits: tf.Tensor, total: tf.Tensor, window: Window, padded: bool) -> tf.Tensor:
-    """`[outputs, size]`: the steps that each output reads, after the padding's rows if `padded`."""
     reads = reads_of_outputs(splits, total, window)
-    steps = reads.steps(np.arange(window.size) * window.dilation)
+    return slots_read(reads, np.arange(window.size) * window.dilation, total, window, padded)
+
+
+def slots_read(
+    reads: Reads, offsets: Any, total: tf.Tensor, window: Window, padded: bool
+) -> tf.Tensor:
+    """`[outputs, offsets]`: the steps that each reads, after the padding's rows if `padded`."""
+    steps = reads.steps(offsets)
     if not padded:
         return tf.transpose(reads.indices(steps, total))
     inside = window.up + window.down + reads.begin + steps

@@ -22,19 +22,39 @@ def in_column(
     x: tf.Tensor, filter: tf.Tensor, *, layout: tuple[tf.Tensor], window: Window
 ) -> tf.Tensor:
     """The convolution, with the signature of an `Op`. Any groups must have one feature each."""
-    [splits], total = layout, tf.shape(x)[0]
-    places = column.layout_of(splits, total, window=window)
-    layout = (column.without_unread(places, splits, total, window),)
-    name = "Conv2D" if filter.shape[1] == x.shape[1] else "DepthwiseConv2dNative"
-    taps = [window.size, 1] if window.dilation > 1 else [1, window.size]
-    slots = Op(_slide, _slide_backward)(
-        Op(_to_cells, _to_steps)(widened(x), layout=layout, window=window),
-        tf.reshape(widened(filter), [*taps, x.shape[1], -1]),
-        op=name,
-        strides=[1, window.stride, window.stride, 1],
-        padding="VALID",
-    )
+    layout = (_layout(layout[0], tf.shape(x)[0], window),)
+    cells = Op(_to_cells, _to_steps)(widened(x), layout=layout, window=window)
+    image, options = _arguments(widened(filter), x.shape[1], window)
+    slots = Op(_slide, _slide_backward)(cells, image, **options)
     return tf.cast(Op(_to_outputs, _to_slots)(slots, layout=layout, window=window), x.dtype)
+
+
+def all_slots(
+    x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, window: Window
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The result of each slot and the slot of each output, for the first `total` steps.
+
+    This is the forward pass alone, for use inside another `Op`. It takes any groups.
+    """
+    layout, (image, how) = _layout(splits, total, window), _arguments(filter, x.shape[1], window)
+    slots = _slide(_to_cells(x, layout, window=window), image, **how)
+    return tf.reshape(slots, [-1, filter.shape[2]]), layout.slot_of_output
+
+
+def _layout(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Layout:
+    places = column.layout_of(splits, total, window=window)
+    return column.without_unread(places, splits, total, window)
+
+
+def _arguments(filter: tf.Tensor, features: int, window: Window) -> tuple[tf.Tensor, Any]:
+    """The filter and the options of `_slide`."""
+    depthwise = filter.shape[1] == 1 < features
+    taps = [window.size, 1] if window.dilation > 1 else [1, window.size]
+    return tf.reshape(filter, [*taps, features if depthwise else filter.shape[1], -1]), {
+        "op": "DepthwiseConv2dNative" if depthwise else "Conv2D",
+        "strides": [1, window.stride, window.stride, 1],
+        "padding": "VALID",
+    }
 
 
 def _slide(cells: tf.Tensor, filter: tf.Tensor, *, op: str, **options: Any) -> tf.Tensor:

@@ -16,7 +16,7 @@ from tfops._core.sums import outer_total, total
 BLOCK = 512  # items at a time, so that the groups are taken apart in the cache
 
 
-def of_windows(windows: Gather, filter: tf.Tensor, groups: int) -> tf.Tensor:
+def of_windows(windows: tf.Tensor | Gather, filter: tf.Tensor, groups: int) -> tf.Tensor:
     """`[items, filters]`: each window times the filter."""
     return _conv.map([windows], filter, **_options(filter, groups))[0]
 

@@ -9,7 +9,8 @@ from tfops._core import checks
 from tfops._core.indexing import accumulator, on_host, take, widened
 from tfops._core.op import Op, one_call
 from tfops._core.room import applied, ragged_op
-from tfops._core.sums import Segments, add_bias, over_counts
+from tfops._core.segments import Segments
+from tfops._core.sums import add_bias, over_counts
 from tfops.raw._tree.forest import Forest, leaf_counts
 from tfops.raw._tree.inner import Inner, inner_nodes, products, rearranged
 from tfops.raw._tree.links import check_trees, over_forest

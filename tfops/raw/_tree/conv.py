@@ -18,7 +18,8 @@ from tfops._core.indexing import accumulator, repeated, take, widened
 from tfops._core.op import Op, shared
 from tfops._core.packing import as_padded, as_rows, packing_for
 from tfops._core.room import opened, ragged_op
-from tfops._core.sums import Segments, outer_total
+from tfops._core.segments import Segments
+from tfops._core.sums import outer_total
 from tfops.raw._tree.forest import Forest
 from tfops.raw._tree.inner import Inner, inner_nodes, products, take_or_nan
 from tfops.raw._tree.links import check_edge_set, check_trees, node_mask, over_forest

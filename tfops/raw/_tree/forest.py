@@ -1,12 +1,11 @@
 """Linking a list of edges into a forest, and finding what keeps it from being one."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, scatter_sum
-from tfops._core.rows import Slots
+from tfops._core.indexing import ascending, on_host, scatter_sum, sum_or_drop, take
+from tfops._core.rows import Slots, any_in_row, lengths_of, splits_by, splits_of
 
 
 class Forest(NamedTuple):
@@ -48,16 +47,19 @@ def link(
     if child is not None:
         in_range, linked = in_range & (child >= -1) & (child < slots.length), linked & (child >= 0)
     above = tf.where(in_range & linked, slots.begin + parent, spare)
-    children = tf.math.unsorted_segment_sum(tf.ones_like(above), above, size)
     order = ascending(above)
-    rank, shared = _ranks(above, order, children), tf.zeros([size], tf.bool)
+    families = splits_by(above, order, size)
+    # An edge's rank is its place in the order, less the place where its family starts.
+    rank = scatter_sum(tf.range(size), order, size) - tf.gather(families, above)
+    shared = tf.zeros([size], tf.bool)
     if child is not None:
-        lower = tf.where(in_range & linked, slots.begin + child, spare)
-        parent_count, above, rank = _by_child(above, lower, rank)
+        lower = tf.where(in_range & linked, slots.begin + child, size)
+        entries = sum_or_drop(tf.stack([tf.ones_like(above), above, rank], 1), lower, size)
+        parent_count, above, rank = tf.unstack(entries, 3, axis=1)
         above = tf.where(tf.equal(parent_count, 1), above, spare)
         order = ascending(above)
-        shared = (parent_count > 1) & (slots.length > 0)
-    forest = Forest(above, rank, children, order, tf.zeros([size], tf.bool))
+        shared = parent_count > 1
+    forest = Forest(above, rank, lengths_of(families), order, tf.zeros([size], tf.bool))
     if not validate:
         return forest, ()
 
@@ -69,34 +71,11 @@ def link(
     rootless = _rootless(above, tf.reduce_max(slots.length))
     faults = Faults(first(~in_range), first(shared), first(rootless))
     flagged = tf.cast(~in_range | shared | rootless, tf.int32) + rejected
-    in_tree = tf.gather(tf.math.unsorted_segment_sum(flagged, slots.begin, size), slots.begin)
-    return forest._replace(broken=in_tree > 0), faults
+    return forest._replace(broken=any_in_row(flagged, slots)), faults
 
 
 def most_children(forest: Forest) -> tf.Tensor:
     return tf.reduce_max(tf.pad(forest.children[:-1], [[0, 1]]))
-
-
-def ascending(ids: tf.Tensor) -> tf.Tensor:
-    """The order that sorts `ids`. It is stable, so siblings keep theirs."""
-    return tf.math.top_k(-ids, tf.size(ids)).indices
-
-
-def _ranks(upper: tf.Tensor, order: tf.Tensor, children: tf.Tensor) -> tf.Tensor:
-    """Each edge's place among those from the same parent, `upper`.
-
-    The parents [2, 0, 2] sort to the places [1, 0, 2]. Node 0's run starts at place 0 and node 2's
-    at place 1, so the ranks are [1 - 1, 0 - 0, 2 - 1].
-    """
-    size = tf.size(upper)
-    places = tf.math.unsorted_segment_sum(tf.range(size), order, size)
-    return places - tf.gather(tf.cumsum(children, exclusive=True), upper)
-
-
-def _by_child(upper: tf.Tensor, lower: tf.Tensor, rank: tf.Tensor) -> list[tf.Tensor]:
-    """For each node: how many edges lead to it and, if that is one, its parent and rank."""
-    entries = tf.stack([tf.ones_like(upper), upper, rank], 1)
-    return tf.unstack(tf.math.unsorted_segment_sum(entries, lower, tf.size(upper)), 3, axis=1)
 
 
 def _rootless(above: tf.Tensor, longest: tf.Tensor) -> tf.Tensor:
@@ -120,15 +99,20 @@ def _rootless(above: tf.Tensor, longest: tf.Tensor) -> tf.Tensor:
 
 @on_host
 def leaf_counts(forest: Forest) -> tf.Tensor:
-    """After `k` rounds a node has counted the leaves less than `2**k` levels below it."""
-    size = tf.size(forest.parent)
-    real = tf.cast(tf.range(size) < size - 1, tf.int32)
+    """The leaves under each node, from a walk that enters it, visits its children, and leaves it.
 
-    def gather_up(counts: tf.Tensor, up: tf.Tensor) -> tf.Tensor:
-        return counts + real * scatter_sum(counts, up, size)
-
-    leaves = real * tf.cast(tf.equal(forest.children, 0), tf.int32)
-    return _jump(leaves, forest.parent, gather_up)[0]
+    Each node has two stops on the walk, and each stop counts the leaves that are yet to be entered.
+    """
+    size, parent = tf.size(forest.parent), forest.parent
+    slots, spare = tf.range(size), size - 1
+    leaf = tf.equal(forest.children, 0) | tf.equal(slots, spare)
+    first_child = take(forest.order, tf.minimum(splits_of(forest.children)[:-1], size))
+    following = take(forest.order, scatter_sum(slots, forest.order, size) + 1, spare)
+    has_sibling = tf.equal(tf.gather(parent, following), parent) & (parent < spare)
+    after_entering = tf.where(leaf, size + slots, first_child)
+    stops = tf.concat([after_entering, tf.where(has_sibling, following, size + parent)], 0)
+    counts, _ = _jump(tf.pad(tf.cast(leaf, tf.int32), [[0, size]]), stops)
+    return counts[:size] - counts[size:]
 
 
 @on_host
@@ -140,20 +124,18 @@ def depths_and_branches(forest: Forest) -> tuple[tf.Tensor, tf.Tensor]:
     slots, spare = tf.range(tf.size(forest.parent)), tf.size(forest.parent) - 1
     deep = tf.gather(forest.parent, forest.parent) < spare  # whether the node has a grandparent
     up = tf.where(deep, forest.parent, slots)
-    below, branch = _jump(tf.cast(deep, tf.int32), up, lambda far, up: far + tf.gather(far, up))
+    below, branch = _jump(tf.cast(deep, tf.int32), up)
     return below + tf.cast(forest.parent < spare, tf.int32), branch
 
 
-def _jump(
-    values: tf.Tensor, up: tf.Tensor, update: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Update `values` and jump, until every pointer is at a node that points to itself."""
+def _jump(values: tf.Tensor, up: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The sum of `values` along each path of pointers, and its end, which points to itself."""
 
     def unfinished(reach: tf.Tensor, _: tf.Tensor, up: tf.Tensor) -> tf.Tensor:
         return (reach < tf.size(up)) & tf.reduce_any(tf.not_equal(tf.gather(up, up), up))
 
     def step(reach: tf.Tensor, values: tf.Tensor, up: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return 2 * reach, tf.ensure_shape(update(values, up), values.shape), tf.gather(up, up)
+        return 2 * reach, values + tf.gather(values, up), tf.gather(up, up)
 
     any_length = tf.TensorShape([None])
     invariants = (tf.TensorShape([]), any_length, any_length)

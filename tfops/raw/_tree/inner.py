@@ -10,7 +10,8 @@ import tensorflow as tf
 from tfops._core.indexing import on_host, places_or_all
 from tfops._core.kernel import kernel
 from tfops._core.op import Op
-from tfops._core.sums import Segments, outer_total, over_counts
+from tfops._core.segments import Segments
+from tfops._core.sums import outer_total, over_counts
 from tfops.raw._tree.forest import Forest, most_children
 
 

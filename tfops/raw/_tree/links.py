@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import first_of, on_host, take
-from tfops._core.op import one_call
+from tfops._core.indexing import first_of, on_host, sum_or_drop, take
+from tfops._core.op import notes_on, one_call
 from tfops._core.packing import as_rows, pad_rows, padding_mask
-from tfops._core.room import opened
+from tfops._core.room import is_compiled_whole, opened
 from tfops._core.rows import (
     checked_splits,
     lengths_of,
@@ -75,33 +75,43 @@ def from_parents(
     *,
     validate: bool,
 ) -> Forest:
-    splits, values = (
-        checked_splits("nodes", total, splits),
-        _narrowed(checks.ids("parents", parents)),
-    )
-    own_splits = checked_splits("parents", tf.shape(parents)[0], own_splits)
-    own_splits = same_rows(own_splits, "parents", tf.size(own_splits) - 1, tf.size(splits) - 1)
-    lengths, given = lengths_of(splits), lengths_of(own_splits)
-    unequal = tf.not_equal(lengths, given)
-    if validate:
-        splits = require_rows(
-            splits,
-            unequal,
+    """In a graph, a stack of layers links its trees once: the `parents` tensor keeps the result."""
+    splits, ids = checked_splits("nodes", total, splits), checks.ids("parents", parents)
+    given = checked_splits("parents", tf.shape(parents)[0], own_splits)
+    given = same_rows(given, "parents", tf.size(given) - 1, tf.size(splits) - 1)
+    if not validate:
+        return _linked(total, splits, ids, given, validate=False)
+
+    def if_equal(result: tf.Tensor) -> tf.Tensor:
+        return require_rows(
+            result,
+            tf.not_equal(*(lengths := (lengths_of(splits), lengths_of(given)))),
             "`parents` must have one entry for each node, so rows of equal length. "
             "Received: tree {} has {} nodes and {} parents",
-            lengths,
-            given,
+            *lengths,
         )
+
+    known = {} if is_compiled_whole() else notes_on(parents)
+    if forest := known.get(own_splits.ref()):
+        return forest._replace(parent=if_equal(forest.parent))
+    known[own_splits.ref()] = forest = _linked(total, if_equal(splits), ids, given, validate=True)
+    return forest
+
+
+def _linked(
+    total: tf.Tensor, splits: tf.Tensor, parents: tf.Tensor, own_splits: tf.Tensor, validate: bool
+) -> Forest:
+    lengths, given, values = lengths_of(splits), lengths_of(own_splits), _narrowed(parents)
     slots = slots_of(splits, total + 1)
     # Read row by row, so that a row of the wrong length doesn't shift the parents of later ones.
     real = slots.step < take(tf.minimum(lengths, given), slots.row)
     places = tf.where(real, tf.gather(own_splits, slots.row) + slots.step, tf.size(values))
     parent = take(values, places, -1)
-    rejected = take(tf.cast(unequal, tf.int32), slots.row)
+    rejected = take(tf.cast(tf.not_equal(lengths, given), tf.int32), slots.row)
     forest, faults = link(parent, None, slots, rejected, validate=validate)
 
     def received(slot: tf.Tensor) -> tf.Tensor:
-        return take(checks.ids("parents", parents), tf.gather(places, slot))
+        return take(parents, tf.gather(places, slot))
 
     return report_parents(forest, faults, received) if validate else forest
 
@@ -168,19 +178,17 @@ def from_edges(
             edges,
         )
     slots = slots_of(splits, total + 1)
-    # List each tree's edges, in order, in the slots of its nodes. Padding edges add 0 to slot 0.
+    # List each tree's edges, in order, in the slots of its nodes. Padding edges go to none.
     order = tf.cumsum(tf.cast(is_edge, tf.int32), 1, exclusive=True)
-    kept = tf.cast(is_edge & (order < lengths[:, None]), tf.int32)
-    places = tf.reshape((splits[:-1, None] + order) * kept, [-1])
-    listed = tf.reshape(edge_set * tf.expand_dims(kept, 2), [-1, 2])
-    parent, child = tf.unstack(
-        tf.math.unsorted_segment_sum(listed, places, slots.size) - 1, 2, axis=1
-    )
+    kept = is_edge & (order < lengths[:, None])
+    places = tf.reshape(tf.where(kept, splits[:-1, None] + order, slots.size), [-1])
+    listed = sum_or_drop(tf.reshape(edge_set, [-1, 2]), places, slots.size)
+    parent, child = tf.unstack(listed - 1, 2, axis=1)
     rejected = take(tf.cast(unequal, tf.int32) + halves, slots.row)
     forest, faults = link(parent, child, slots, rejected, validate=validate)
 
     def received(slot: tf.Tensor) -> tf.Tensor:
-        here = tf.cast(tf.equal(places, slot), tf.int32) * tf.reshape(kept, [-1])
+        here = tf.equal(places, slot)
         return tf.reduce_sum(tf.reshape(given, [-1, 2]) * tf.cast(here, given.dtype)[:, None], 0)
 
     return report_edges(forest, faults, received) if validate else forest

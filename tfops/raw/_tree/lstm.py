@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfops._core import checks
 from tfops._core.indexing import on_host, scatter_sum, sizes, widened
 from tfops._core.room import ragged_op
-from tfops._core.rows import checked_splits, require_none, slots_of
+from tfops._core.rows import any_in_row, checked_splits, require_none, slots_of
 from tfops.raw._tree.forest import Forest
 from tfops.raw._tree.links import check_trees, over_forest
 from tfops.raw._tree.upward import Children, State, upward
@@ -99,10 +99,7 @@ def _within(branching: int, total: tf.Tensor, splits: tf.Tensor, forest: Forest)
         "number. Received: tree {} has {} children under the node at index {}",
         *(slots.row, children, slots.step),
     )
-    in_tree = tf.gather(
-        scatter_sum(tf.cast(crowded, tf.int32), slots.begin, total + 1), slots.begin
-    )
-    broken = forest.broken | (in_tree > 0)
+    broken = forest.broken | any_in_row(tf.cast(crowded, tf.int32), slots)
     return forest._replace(rank=tf.minimum(rank, branching - 1), broken=broken)
 
 
@@ -132,13 +129,13 @@ class _Cell:
         (h, c), parent, count = children.state, children.parent, tf.shape(inner)[0]
         kernel, recurrent, minus_bias = self._forget
         if self._branching is None:
-            below, from_below = scatter_sum(h, parent, count), h @ recurrent
+            below, from_below = children.sums(h, count), h @ recurrent
         else:
             place, places = self._places(children, count)
             below = tf.reshape(scatter_sum(h, place, places), [count, recurrent.shape[0]])
             from_below = self._picked(below @ recurrent, place)
         forget = tf.sigmoid(self._picked(inner @ kernel - minus_bias, parent) + from_below)
-        kept = scatter_sum(forget * c, parent, count)
+        kept = children.sums(forget * c, count)
         state = _state(tf.concat([inner, below], 1), self._inner_gates, kept)
         return [tf.concat(parts, 0) for parts in zip(state, self.of_leaves(leaves), strict=True)]
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfops._core.indexing import on_host, widened
 from tfops._core.op import Op
 from tfops._core.room import ragged_op
-from tfops._core.sums import Segments
+from tfops._core.segments import Segments
 from tfops.raw._tree.forest import Forest, most_children
 from tfops.raw._tree.inner import take_or_nan
 from tfops.raw._tree.links import check_trees, over_forest

@@ -6,12 +6,19 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import on_host, places_or_all, scatter_sum
+from tfops._core.indexing import ascending, on_host, places_or_all
 from tfops._core.packing import pick
 from tfops._core.room import ragged_op
-from tfops._core.rows import Slots, checked_splits, slots_of, splits_of, with_innermost
+from tfops._core.rows import (
+    Slots,
+    checked_splits,
+    lengths_of,
+    slots_of,
+    splits_by,
+    with_innermost,
+)
 from tfops.raw._sequence_pool import pool_rows
-from tfops.raw._tree.forest import Forest, ascending, depths_and_branches
+from tfops.raw._tree.forest import Forest, depths_and_branches
 from tfops.raw._tree.inner import nan_where
 from tfops.raw._tree.links import check_trees, over_forest
 
@@ -87,11 +94,11 @@ def pool(
     if pool_type == "root":
         pooled = _by_part(x, row, rows, [(_is_root(forest), 0)], 1, "average", pad_value)
     elif pool_type == "three_way":
-        members = _three_ways(forest, slots, rows, top_fraction)
+        members = _three_ways(forest, slots, top_fraction)
         pooled = _by_part(x, row, rows, members, 3, "max", pad_value)
     else:
         pooled = pool_rows(x, splits, pool_type=pool_type, pad_value=pad_value)
-    return pooled + nan_where(_broken(forest, row, rows), x.dtype)[:, None]
+    return pooled + nan_where(_broken(forest, splits), x.dtype)[:, None]
 
 
 @on_host
@@ -100,19 +107,18 @@ def _is_root(forest: Forest) -> tf.Tensor:
 
 
 @on_host
-def _broken(forest: Forest, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """1 for each tree that failed validation, whose checks run before `forest.parent` is read."""
-    flags = tf.cast(forest.broken | (forest.parent < 0), tf.int32)[:-1]
-    return tf.minimum(scatter_sum(flags, row, rows + 1)[:-1], 1)
+def _broken(forest: Forest, splits: tf.Tensor) -> tf.Tensor:
+    """Which trees failed validation, whose checks run before `forest.parent` is read."""
+    first = splits[:-1]
+    flags = tf.gather(forest.broken, first) | (tf.gather(forest.parent, first) < 0)
+    return flags & (lengths_of(splits) > 0)
 
 
 @on_host
-def _three_ways(
-    forest: Forest, slots: Slots, rows: tf.Tensor, top_fraction: float
-) -> list[Members]:
+def _three_ways(forest: Forest, slots: Slots, top_fraction: float) -> list[Members]:
     """A node under the root's middle child is in both lower parts, so it is listed again."""
     depth, branch = (y[:-1] for y in depths_and_branches(forest))
-    levels = _levels(depth, slots, rows)
+    levels = _levels(depth, slots)
     # In integers, since 0.55 * 100 is above 55 in floats, and converters have no float64.
     share = fractions.Fraction(top_fraction).limit_denominator(2**30)
     top = tf.cast(depth, tf.int64) * share.denominator < tf.cast(levels, tf.int64) * share.numerator
@@ -123,12 +129,12 @@ def _three_ways(
     return [(top | lower, part), (lower & tf.equal(side, 0), RIGHT)]
 
 
-def _levels(depth: tf.Tensor, slots: Slots, rows: tf.Tensor) -> tf.Tensor:
+def _levels(depth: tf.Tensor, slots: Slots) -> tf.Tensor:
     """For each node, the number of depths in its row. tf2onnx has no integer segment maximum."""
     # Nodes on a cycle get an arbitrary depth, so clip it. Validation reports them.
     marks = slots.begin + tf.minimum(depth, tf.maximum(slots.length - 1, 0))
-    met = tf.minimum(scatter_sum(tf.ones_like(marks), marks, tf.size(marks)), 1)
-    return tf.gather(scatter_sum(met, slots.row, rows + 1), slots.row)
+    deepest = tf.gather(ascending(marks), tf.maximum(slots.begin + slots.length - 1, 0))
+    return tf.gather(marks, deepest) - slots.begin + 1
 
 
 def _by_part(
@@ -158,5 +164,5 @@ def _grouped(
         nodes.append(tf.gather(tf.where(wanted, tf.range(total), total), listed))
         ids.append(tf.gather(tf.where(wanted, row * parts + part, rows * parts), listed))
     joined = tf.concat(ids, 0)
-    splits = splits_of(scatter_sum(tf.ones_like(joined), joined, rows * parts + 1))
-    return tf.gather(tf.concat(nodes, 0), ascending(joined)), splits
+    order = ascending(joined)
+    return tf.gather(tf.concat(nodes, 0), order), splits_by(joined, order, rows * parts + 1)

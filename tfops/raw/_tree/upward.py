@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfops._core import mode
 from tfops._core.indexing import (
+    ascending,
     ceil_div,
     on_host,
     pad_to,
@@ -18,8 +19,9 @@ from tfops._core.indexing import (
 )
 from tfops._core.op import Op, Saving
 from tfops._core.room import where_real
-from tfops._core.rows import lengths_of, splits_of
-from tfops.raw._tree.forest import Forest, ascending, depths_and_branches
+from tfops._core.rows import lengths_of, splits_by
+from tfops._core.segments import unsorted_sums
+from tfops.raw._tree.forest import Forest, depths_and_branches
 from tfops.raw._tree.inner import nan_where, rearranged
 
 State = Sequence[tf.Tensor]  # each with a row for each node of a level; the first is the output
@@ -32,6 +34,13 @@ class Children(NamedTuple):
     state: State
     parent: tf.Tensor  # each one's parent, as an index among this level's inner nodes
     rank: tf.Tensor  # its place among its siblings
+    in_pieces: bool = False  # whether to sum a large family in pieces, as ONNX needs
+
+    def sums(self, x: tf.Tensor, parents: tf.Tensor) -> tf.Tensor:
+        """For each of that many `parents`, the sum of `x` over its children."""
+        if not self.in_pieces:
+            return scatter_sum(x, self.parent, parents)
+        return unsorted_sums(x, self.parent, None, parents, tf.reduce_max(self.rank) + 1)
 
 
 class Cell(Protocol):
@@ -104,7 +113,7 @@ def sort_into_levels(forest: Forest) -> Levels:
     group = 2 * level + tf.cast(tf.equal(forest.children[:-1], 0), tf.int32)
     nodes = ascending(group)
     places = scatter_sum(tf.range(total), nodes, total)
-    splits = splits_of(scatter_sum(tf.ones_like(group), group, 2 * levels))
+    splits = splits_by(group, nodes, 2 * levels)
     in_level = tf.pad(places - tf.gather(splits, 2 * level), [[0, 1]])
     parent = tf.gather(in_level, tf.gather(forest.parent, nodes))
     return Levels(nodes, places, splits, parent, tf.gather(forest.rank, nodes))
@@ -222,7 +231,10 @@ def _in_pages(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
 
     def one_level(level: tf.Tensor, ready: tf.Tensor, used: tf.Tensor, state: State) -> Any:
         begin, middle, end = (levels.splits[2 * level + i] for i in range(3))
-        state = cell(x[begin:middle], x[middle:end], _children(levels, level, state))
+        children = _children(levels, level, state)._replace(
+            in_pieces=mode.current().allows_branches
+        )
+        state = cell(x[begin:middle], x[middle:end], children)
         return level + 1, tf.concat([ready[used:], state[0]], 0), tf.zeros_like(used), state
 
     def one_page(number: tf.Tensor, pages: tf.TensorArray, *progress: Any) -> Any:
@@ -272,7 +284,7 @@ class _Depths(NamedTuple):
 def in_fixed_shapes(make: MakeCell, x: tf.Tensor, forest: Forest, *weights: tf.Tensor) -> tf.Tensor:
     """XLA drops the checks, so a tree that validation rejected gives NaN."""
     depth, total = _depths(forest)[:-1], tf.shape(x)[0]
-    nodes, splits = ascending(depth), splits_of(scatter_sum(tf.ones_like(depth), depth, total + 2))
+    splits = splits_by(depth, nodes := ascending(depth), total + 2)
     places = scatter_sum(tf.range(total), nodes, total) - tf.gather(splits, depth)
     parent, count = with_filler(take(places, forest.parent[:-1])), tf.reduce_max(with_filler(depth))
     depths = _Depths(with_filler(nodes), splits, parent, with_filler(forest.rank[:-1]), count + 1)
