@@ -40,6 +40,12 @@ def megabytes(field: str) -> float:
     )
 
 
+def peak_of(run: Callable[..., Any], *arguments: Any) -> float:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    run(*arguments)
+    return megabytes("VmHWM")
+
+
 if __name__ == "__main__":
     run, (small, *requests) = load(*sys.argv[1:3]), [dict(np.load(x)) for x in sys.argv[3:]]
     if sys.argv[1] == "SavedModel":  # a server has the request as tensors already
@@ -48,6 +54,4 @@ if __name__ == "__main__":
     run(small)
     before = megabytes("VmRSS")
     for request in requests:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        run(request)
-        print(megabytes("VmHWM") - before, flush=True)
+        print(peak_of(run, request) - before, flush=True)

@@ -1,5 +1,6 @@
 """Timing layers against each other, on a stream of batches."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from one_request import megabytes, peak_of
 from timing import seconds
 
 # From a batch's number to a function that runs on that batch.
@@ -63,9 +65,12 @@ def race(streams: dict[str, Stream]) -> dict[str, Result]:
 
 
 def peak_megabytes(run: Callable[[], Any]) -> float:
-    """The most that a call's tensors take at one time. It needs `TF_CPU_ALLOCATOR_USE_BFC=1`."""
+    """The most resident memory that a call adds, on Linux. Call `free_at_once` first."""
     run()
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    run()
-    return (tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 1e6
+    before = megabytes("VmRSS")
+    return peak_of(run) - before
+
+
+def free_at_once() -> None:
+    """Make glibc give freed tensors back to the system. That changes the times."""
+    ctypes.CDLL(None).mallopt(-3, 16384)  # M_MMAP_THRESHOLD

@@ -24,7 +24,7 @@ import shapes
 import tensorflow as tf
 import whole
 from keras.layers import LayerNormalization
-from racing import Stream, peak_megabytes, race, stream_of
+from racing import Stream, free_at_once, peak_megabytes, race, stream_of
 from timing import ON_GPU, header, row
 from with_tensorflow import flat_links
 from workloads import normal
@@ -320,8 +320,8 @@ def main() -> None:
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {parts}")
 
-    if arguments.memory:  # only this allocator keeps a peak, and it changes the times
-        os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "1"
+    if arguments.memory:
+        free_at_once()
     columns = MEMORY_COLUMNS if arguments.memory else COLUMNS
 
     print(f"{processor()}; TensorFlow {tf.__version__}, Keras {keras.__version__}")

@@ -87,6 +87,10 @@ CASES = {
         lambda: [PerStep(L.Dense(4)), RaggedReshape((2, 2)), SequencePool("average")],
         [SEQUENCES],
     ),
+    "short_rows": (
+        lambda: [SequenceConv(2, 9, dilation_rate=4, use_bias=False)],
+        [rows([1, 2, 0] * 200, 4)],
+    ),
     "grouped": (lambda: [SequenceConv(6, 3, groups=2), SequenceConv(6, 2, groups=6)], [SEQUENCES]),
     "conv_pool": (
         lambda: [SequenceConv(32, 7, strides=2), SequenceConvPool(2, 2)],  # the first is narrow
@@ -168,7 +172,7 @@ def to_onnx(path):
 # These add no op to the other cases.
 REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
 # These are slow, and share most of their graph with another case.
-SLOWEST = ("tree_coding", "tree_lstm_n_ary", "tree_root", "conv_pool")
+SLOWEST = ("tree_coding", "tree_lstm_n_ary", "tree_root", "conv_pool", "tree_parts", "up", "nest")
 
 
 @pytest.fixture(autouse=True)
@@ -234,14 +238,34 @@ def test_a_graph_of_raw_ops_converts(target):
         assert_close(found, run(**inputs))
 
 
-def test_a_model_that_always_trains_converts_to_litert(tmp_path):
+def test_a_model_that_always_trains_converts_to_litert_without_xla(tmp_path):
     x, inner = keras.Input((3, 4)), [SequenceConv(2, 2), SequencePool(), SpectralNorm(L.Dense(3))]
     model = keras.Model(x, keras.Sequential(inner, trainable=False)(x, training=True))
     model.trainable = False
     model.export(tmp_path, verbose=False)
+    with pytest.raises(Exception, match="SegmentMax"):
+        to_litert(tmp_path)
+    with tfops.without_xla():
+        model.export(tmp_path, verbose=False)
     runner, batch = to_litert(tmp_path).get_signature_runner(), normal(2, 3, 4)
     [found] = runner(**dict.fromkeys(runner.get_input_details(), batch)).values()
     assert_close(found, model(batch))
+
+
+def test_keras_s_own_export_of_a_mean_converts(tmp_path):
+    """It has TensorFlow's sorted sum, which in LiteRT can't skip an empty row."""
+    ids = keras.Input((None,), dtype="int32", name="ids")
+    model = keras.Model(ids, SequencePool("mean")(L.Embedding(5, 4, mask_zero=True)(ids)))
+    model.export(tmp_path, verbose=False)
+    batch = np.tile(IDS, [1, 50])
+    assert_close(to_litert(tmp_path).get_signature_runner()(ids=batch)["output_0"], model(batch))
+    assert_close(to_onnx(tmp_path).run(None, {"ids": batch})[0], model(batch))
+
+
+def test_a_request_with_no_steps_runs_in_onnx(tmp_path):
+    exported("steps", tmp_path)
+    request = {"a_values": np.zeros([0, 4], "float32"), "a_row_splits": np.zeros(3, "int64")}
+    assert_close(to_onnx(tmp_path).run(None, request)[0], np.zeros([2, 2, 2]), 0)
 
 
 @pytest.mark.full

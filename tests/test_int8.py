@@ -37,6 +37,9 @@ CASES = {
     **{x: on_rows(lambda x=x: L.SequencePool(x)) for x in ("max", "sum", "mean", "sqrt", "last")},
     "conv": on_rows(lambda: L.SequenceConv(6, 3, strides=2, padding_trainable=True)),
     "narrow": on_rows(lambda: L.SequenceConv(6, 7)),
+    "dilated": on_rows(lambda: L.SequenceConv(6, 3, dilation_rate=16)),
+    "long_dilated": on_rows(lambda: L.SequenceConv(6, 9, dilation_rate=8)),
+    "wide_max": on_rows(lambda: L.SequenceWindowPool(5, 1)),
     "narrowing": on_rows(lambda: L.SequenceConv(2, 3)),
     "grouped": on_rows(lambda: L.SequenceConv(6, 3, groups=2)),
     "depthwise": on_rows(lambda: L.SequenceConv(8, 3, groups=8)),
@@ -72,9 +75,9 @@ CASES = {
 }
 
 
-def batch(seed, shortest, scale=1.0):
+def batch(seed, shortest, scale=1.0, short_rows=7):
     rng = np.random.default_rng(seed)
-    lengths = np.array([shortest, 300, *rng.integers(1, 25, 7)])
+    lengths = np.array([shortest, 300, *rng.integers(1, 25, short_rows)])
     values = scale * rng.uniform(-1, 1, (lengths.sum(), 8)).astype("float32")
     x = tf.RaggedTensor.from_row_lengths(values, lengths)
     steps = np.concatenate([np.arange(n) for n in lengths])
@@ -88,7 +91,7 @@ def request(x, parents):
     return {k: v.numpy() for k, v in {**plain("x", x), **plain("parents", parents)}.items()}
 
 
-def quantised(case, path, shortest):
+def quantised(case, path, shortest, short_rows=7):
     """The model's outputs and the interpreter's, on batches that calibration didn't see."""
     x = keras.Input((None, 8), ragged=True, name="x")
     parents = keras.Input((None,), dtype="int32", ragged=True, name="parents")
@@ -99,7 +102,7 @@ def quantised(case, path, shortest):
     converter.representative_dataset = lambda: (request(*batch(i, shortest)) for i in range(20))
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
     run = Interpreter(model_content=converter.convert()).get_signature_runner()
-    for inputs in (batch(100, 0, 0.9), batch(101, 3, 0.9)):
+    for inputs in (batch(100, 0, 0.9), batch(101, 3, 0.9, short_rows)):
         found = run(**request(*inputs))
         yield found.get("output_0", found.get("output_0_values")), flat(model(inputs)).numpy()
 
@@ -115,3 +118,9 @@ def test_within_five_percent(case, shortest, tmp_path):
     results = list(quantised(case, tmp_path, shortest))
     errors = [np.abs(found - wanted).max() / np.abs(wanted).max() for found, wanted in results]
     assert np.isfinite(errors).all() if case in MARKED else max(errors) <= 0.05
+
+
+def test_a_convolution_on_more_short_rows_than_calibration_saw(tmp_path):
+    """They take the other branch of its graph."""
+    for found, wanted in quantised("long_dilated", tmp_path, 0, short_rows=300):
+        assert np.abs(found - wanted).max() <= 0.05 * np.abs(wanted).max()

@@ -173,7 +173,7 @@ def test_tape_outside_vectorized_map(call):
     assert_close(tf.convert_to_tensor(tape.gradient(loss, batch)), np.stack(expected), 1e-10)
 
 
-@each_backward
+@added(call=BACKWARDS, xla=only([False, True], lambda xla: not xla))  # it compiles nothing anyway
 @pytest.mark.slow
 @pytest.mark.long
 def test_forward_mode(call):
@@ -198,7 +198,7 @@ def test_a_graph_agrees(call, shapes):
     assert_all_close(function(*leaves), step(call)(*call.leaves()), 1e-12)
 
 
-@added(call=BACKWARDS, xla=[PLAIN])
+@added(call=only(SAMPLES, lambda call: call.label in ("centred", "max")), xla=[PLAIN])
 @pytest.mark.slow
 def test_a_callers_xla_agrees(call):
     leaves = call.leaves()

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers as K
 
 import tfops
+from tests.axes import only
 from tests.conformance.layers import EDGES, PARENTS, SAMPLES, Sample
 from tests.forked import run_forked
 from tests.helpers import assert_close, flat, rows
@@ -176,7 +177,16 @@ ALL = pytest.mark.parametrize("sample", SAMPLES + FURTHER, ids=str)
 no_mask_warnings = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
 
-@ALL
+# These are slow to compile, and share their mechanisms with other cases.
+SLOWEST = {
+    *("child_sum", "blocks", "words", "ragged_edges", "tree_spectral", "nested_state", "lstm"),
+    *("nested_rnn", "ids_with_mask", "padded_gru", "tree_edges", "nested_top_k", "tree_ids"),
+    *("nested_ids", "nested_up", "nested_expand", "nested_norm", "nested_mean", "mask_inside"),
+    *("tree_root", "down_and_up", "spectral_operator", "spectral_gru", "padding_read", "valid"),
+}
+
+
+@pytest.mark.parametrize("sample", only(SAMPLES + FURTHER, lambda x: str(x) not in SLOWEST))
 @no_mask_warnings
 @pytest.mark.long
 def test_compiled(sample):

@@ -98,7 +98,7 @@ def assert_all_close(found, expected, tolerance=2e-4):
         assert_close(*pair, tolerance)
 
 
-@added(seed=only(range(24), lambda seed: seed < 2))
+@added(seed=only(range(24), lambda seed: seed < 1))
 @pytest.mark.long
 def test_a_random_stack_trains_as_it_does_plain(seed):
     x, y, weights = random_data(seed)

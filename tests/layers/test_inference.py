@@ -94,7 +94,7 @@ def test_segments_that_are_padded_to_the_longest_stay_linear(name, monkeypatch):
 
     def watch(op):
         def recording(x, ids, count):
-            cells.append(int(count) * np.bincount(ids, minlength=1).max())
+            cells.append(int(count) * np.unique(ids, return_counts=True)[1].max(initial=1))
             return op(x, ids, count)
 
         monkeypatch.setattr(tf.math, op.__name__, recording)

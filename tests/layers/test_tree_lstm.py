@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tfops
 from tests import references
+from tests.axes import added
 from tests.conformance.layers import EDGES, PARENTS, RAGGED
 from tests.helpers import as_list, assert_close, normal, rows
 from tfops import raw
@@ -19,10 +20,10 @@ from tfops.layers import SpectralNorm, TreeLSTM, TreePool
 slow = pytest.mark.slow
 # Each place where the op may run has a loop of its own. (The context, and how to trace.)
 PLACES = [
-    pytest.param(contextlib.nullcontext, None, id="eager"),
-    pytest.param(contextlib.nullcontext, {}, id="graph", marks=slow),
-    pytest.param(tfops.without_xla, {}, id="portable", marks=slow),
-    pytest.param(contextlib.nullcontext, {"jit_compile": True}, id="xla", marks=slow),
+    pytest.param((contextlib.nullcontext, None), id="eager"),
+    pytest.param((contextlib.nullcontext, {}), id="graph", marks=slow),
+    pytest.param((tfops.without_xla, {}), id="portable", marks=slow),
+    pytest.param((contextlib.nullcontext, {"jit_compile": True}), id="xla", marks=slow),
 ]
 
 
@@ -40,9 +41,9 @@ def random_trees(lengths):
 
 
 @pytest.mark.usefixtures("op_by_op")
-@pytest.mark.parametrize(("context", "tracing"), PLACES)
-@pytest.mark.parametrize("branching", [None, 3])
-def test_values_and_gradients_equal_a_recursion(branching, context, tracing):
+@added(place=PLACES, branching=[None, 3])
+def test_values_and_gradients_equal_a_recursion(branching, place):
+    context, tracing = place
     lengths, n = [9, 0, 1, 520, 2], branching or 1
     parents, upstream = random_trees(lengths), normal(532, 2, dtype="float64")
     shapes = [(532, 3), (3, 8), (2 * n, 2 * (n + 3)), (8,)]
@@ -121,7 +122,7 @@ def test_spectral_norm_covers_both_kernels():
     assert_close(found, references.tree_lstm(as_list(RAGGED), as_list(PARENTS), *kernels, bias, 2))
 
 
-@slow
+@pytest.mark.full
 def test_the_root_learns_from_a_distant_leaf():
     keras.utils.set_random_seed(0)
     targets = np.arange(16) % 2

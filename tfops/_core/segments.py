@@ -108,20 +108,19 @@ def row_maxima(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         return pad_to(tf.math.segment_max(x, row), rows)
     if not now.convertible:
         return tf.math.unsorted_segment_max(x, without_filler(row, rows), rows)
-    x, (*rounds, (row, _)) = _with_rounds(x, splits)
+    x, rounds = _with_rounds(x, splits)
     for segments in rounds:
         x = tf.math.unsorted_segment_max(x, *segments)
-    # An empty row's maximum is the lowest number, which would ruin the range of a quantised tensor.
-    x = tf.pad(x, [[0, 2 * rows], [0, 0]])
-    return tf.math.unsorted_segment_max(x, _with_fillers(splits, row), 2 * rows)[:rows]
+    # An empty row now has the lowest number, which would ruin the range of a quantised tensor.
+    # LiteRT keeps a chain of segment ops in floats, so one more of them drops it.
+    return tf.math.unsorted_segment_sum(x, *_unless_empty(splits))[:rows]
 
 
 @on_host
-def _with_fillers(splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    """Each row has a spare one, which gets a step of zeros. An empty row gets one too."""
-    own = tf.range(tf.size(splits) - 1)
-    spare = own + tf.size(own)
-    return tf.concat([row, tf.where(lengths_of(splits) > 0, spare, own), spare], 0)
+def _unless_empty(splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A negative id is dropped. In ONNX it counts from the end, so there are spare segments."""
+    own = tf.range(rows := tf.size(splits) - 1)
+    return tf.where(lengths_of(splits) > 0, own, -1 - own), 2 * rows
 
 
 class Segments(NamedTuple):
