@@ -64,6 +64,7 @@ def test_ids_with_a_mask_need_to_padded(tmp_path):
 
 
 @pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.full
 def test_an_edge_set_must_be_ragged(ragged, tmp_path):
     x = keras.Input((None, 2), ragged=True, name="x")
     links = keras.Input((None, 2), dtype="int32", ragged=ragged, name="edges")

@@ -172,7 +172,21 @@ def to_onnx(path):
 # These add no op to the other cases.
 REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
 # These are slow, and share most of their graph with another case.
-SLOWEST = ("tree_coding", "tree_lstm_n_ary", "tree_root", "conv_pool", "tree_parts", "up", "nest")
+SLOWEST = (
+    "tree_coding",
+    "tree_lstm_n_ary",
+    "tree_root",
+    "conv_pool",
+    "tree_parts",
+    "up",
+    "nest",
+    "attention",
+    "gather",
+    "expand",
+    "spectral_large",
+    "to_padded",
+    "conv_masked",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -205,7 +219,7 @@ def test_the_padded_signature_in_litert(tmp_path):
         assert_close(found[name], value)
 
 
-@pytest.mark.parametrize("target", ["litert", "onnx"])
+@added(target=only(["litert", "onnx"], lambda target: target == "onnx"))
 def test_a_graph_of_raw_ops_converts(target):
     filter, tree_filter = normal(3 * 64, 64) / 16, normal(64, 3, 2) / 16
 

@@ -83,13 +83,13 @@ def test_the_export_page():
     [
         pytest.param(
             [
-                *("SequencePool()(x)", "SequenceSoftmax()(x)", "SequencePool('mean')(x)"),
-                *("SequencePool('sqrt')(x)", "TreeConv(4)([x, parents])"),
+                *("SequencePool()(x)", "SequencePool('mean')(x)", "SequenceConv(8, 3)(x)"),
             ],
-            id="pools_and_trees",
+            id="pools_and_conv",
         ),
         pytest.param(
             [
+                *("SequenceSoftmax()(x)", "SequencePool('sqrt')(x)", "TreeConv(4)([x, parents])"),
                 *("SequenceConv(8, 3, strides=2)(x)", "SequenceConvPool(8, 3)(x)"),
                 *("SequenceConvTranspose(4, 3, strides=2)(x)", "SequenceUpSampling(2)(x)"),
                 *("SequenceWindowPool(3)(x)", "SequenceWindowPool(3, pool_type='mean')(x)"),

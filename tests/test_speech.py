@@ -55,6 +55,7 @@ def runners(path):
     yield lambda **request: dict(zip(names, session.run(names, request), strict=True))
 
 
+@pytest.mark.full
 def test_a_stream_in_uneven_pieces_equals_one_whole_call_in_each_format(tmp_path):
     model = speech.streaming(2)
     pieces = [rows(n, 2, seed=i) for i, n in enumerate([[1, 0, 9], [0, 0, 2], [12, 3, 0], [1] * 3])]

@@ -259,6 +259,7 @@ def test_where_and_an_embedding_of_nested_rows():
 )
 @pytest.mark.filterwarnings("ignore:You are passing weight as `float`")
 @pytest.mark.long
+@pytest.mark.full
 def test_each_of_keras_s_losses_and_metrics(make):
     name, wrap = (
         type(make()).__name__,

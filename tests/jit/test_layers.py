@@ -182,6 +182,8 @@ SLOWEST = {
     *("child_sum", "blocks", "words", "ragged_edges", "tree_spectral", "nested_state", "lstm"),
     *("nested_rnn", "ids_with_mask", "padded_gru", "tree_edges", "nested_top_k", "tree_ids"),
     *("nested_ids", "nested_up", "nested_expand", "nested_norm", "nested_mean", "mask_inside"),
+    *("branches", "state", "padded_ids", "tree_coding", "transpose_like", "regularizer", "block"),
+    *("spectral_ragged", "on_padded", "conv_grouped", "tree_parent", "tree_pool", "own_layer"),
     *("tree_root", "down_and_up", "spectral_operator", "spectral_gru", "padding_read", "valid"),
 }
 
@@ -210,7 +212,7 @@ def test_no_rows_no_steps_and_no_filler(lengths):
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param(["nested_up", "blocks", "child_sum"], id="some"),
+        pytest.param(["nested_up", "tree_pool"], id="some"),
         pytest.param([], id="all", marks=pytest.mark.full),
     ],
 )

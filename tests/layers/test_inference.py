@@ -50,6 +50,12 @@ def test_a_convolution_holds_few_windows_and_keeps_its_rows_apart(name, lengths,
     assert_close(found[1:], expected[1:], 1e-4)
 
 
+def test_a_convolution_traces_for_a_fixed_number_of_steps():
+    layer, x = L.SequenceConv(2, 3), rows([3, 1], 4)
+    expected = layer(x, training=True)
+    assert_close(tf.function(lambda: layer(x)).get_concrete_function()(), expected)
+
+
 @pytest.mark.parametrize("pool_type", ["max", "mean"])
 def test_a_wide_window_pool_holds_few_windows(pool_type, gathered):
     layer, x = L.SequenceWindowPool(20, 1, pool_type=pool_type), rows(LONG, 4)

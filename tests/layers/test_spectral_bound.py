@@ -158,6 +158,7 @@ def test_tolerance_on_crowded_spectra_from_the_second_vector(shape, tolerance, s
 
 @added(operator=only([True, False], bool))
 @pytest.mark.slow
+@pytest.mark.full
 def test_tolerance_holds_at_every_step_of_a_fast_optimizer_and_after_its_ema(operator):
     layers = [
         L.Conv1D(6, 3, activation="relu"),

@@ -18,6 +18,7 @@ from tfops._keras.private import with_mask
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.full
 def test_five_masks_compile_once_and_train_as_uncompiled(tmp_path):
     output = run_forked(Path(__file__).with_name("fit_both_ways.py"), tmp_path)
     results = json.loads(output.splitlines()[-1])

@@ -137,14 +137,23 @@ class Segments(NamedTuple):
     def sums(self, x: tf.Tensor, *weights: tf.Tensor | None) -> list[tf.Tensor]:
         """For each of `weights`, which is `[items]` or None for ones: `[count, features]`."""
         if not mode.current().allows_sorted_segments:
-            return [unsorted_sums(x if w is None else w[:, None] * x, *self) for w in weights]
+            return [_unsorted_sums(x if w is None else w[:, None] * x, *self) for w in weights]
         splits = splits_by(self.ids, self.order, self.count)
         x = tf.gather(x, order := self.order[: splits[-1]])
         terms = [x if w is None else tf.gather(w, order)[:, None] * x for w in weights]
         return _sorted_sums(terms, lengths_of(splits))
 
 
-def unsorted_sums(
+def convertible_sums(
+    x: tf.Tensor, ids: tf.Tensor, count: tf.Tensor, longest: tf.Tensor
+) -> tf.Tensor:
+    """`scatter_sum`, in pieces if a segment is long and that costs no wait for a GPU."""
+    if not mode.current().allows_branches:
+        return scatter_sum(x, ids, count)
+    return _unsorted_sums(x, ids, None, count, longest)
+
+
+def _unsorted_sums(
     x: tf.Tensor, ids: tf.Tensor, order: tf.Tensor | None, count: tf.Tensor, longest: tf.Tensor
 ) -> tf.Tensor:
     """`Segments.sums` with `x` left where it lies. With no `order`, it finds one if it must."""

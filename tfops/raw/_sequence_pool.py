@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import corrected, is_finite, of_row, on_host, take, widened
+from tfops._core.indexing import corrected, is_finite, of_row, on_host, scatter_sum, take, widened
 from tfops._core.kernel import kernel
 from tfops._core.op import Op, Saving, shared
 from tfops._core.room import ragged_op
@@ -74,7 +74,7 @@ def _peaks(x: tf.Tensor, splits: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         """The segment maximum may skip NaN, and never goes below the lowest finite number."""
         above = tf.where(tf.equal(x, x), tf.cast(x > -math.inf, x.dtype), tf.stop_gradient(x))
         # `vectorized_map` runs an untaken branch on no data, and needs the reshape for its shape.
-        counts = tf.reshape(row_sums(above, splits), tf.shape(peaks))
+        counts = tf.reshape(scatter_sum(above, row, tf.size(splits) - 1), tf.shape(peaks))
         # This is NaN for a row with a NaN, inf for a row of only -inf, and otherwise 0.
         return -tf.math.log(tf.sign(counts))
 

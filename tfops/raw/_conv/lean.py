@@ -8,7 +8,7 @@ import functools
 
 import tensorflow as tf
 
-from tfops._core.indexing import sizes, widened, with_filler, with_shape
+from tfops._core.indexing import widened, with_filler, with_shape
 from tfops._core.op import Op
 from tfops.raw import _column as column
 from tfops.raw._conv import native, products
@@ -38,7 +38,7 @@ def _by_taps(
     x: tf.Tensor, filter: tf.Tensor, padding: list[tf.Tensor], splits: tf.Tensor, window: Window
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """As `all_slots`. Each turn gathers about as many values as the input or the output has."""
-    (total, features), filters = sizes(x), filter.shape[2]
+    total, features, filters = tf.shape(x)[0], x.shape[1], filter.shape[2]
     most = max(filters // features, window.stride)
     taps = max(n for n in range(1, min(most, window.size) + 1) if window.size % n == 0)
     parts = tf.reshape(filter, [window.size // taps, taps, *filter.shape[1:]])

@@ -20,7 +20,7 @@ from tfops._core.indexing import (
 from tfops._core.op import Op, Saving
 from tfops._core.room import where_real
 from tfops._core.rows import lengths_of, splits_by
-from tfops._core.segments import unsorted_sums
+from tfops._core.segments import convertible_sums
 from tfops.raw._tree.forest import Forest, depths_and_branches
 from tfops.raw._tree.inner import nan_where, rearranged
 
@@ -40,7 +40,7 @@ class Children(NamedTuple):
         """For each of that many `parents`, the sum of `x` over its children."""
         if not self.in_pieces:
             return scatter_sum(x, self.parent, parents)
-        return unsorted_sums(x, self.parent, None, parents, tf.reduce_max(self.rank) + 1)
+        return convertible_sums(x, self.parent, parents, tf.reduce_max(self.rank) + 1)
 
 
 class Cell(Protocol):
@@ -231,9 +231,7 @@ def _in_pages(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
 
     def one_level(level: tf.Tensor, ready: tf.Tensor, used: tf.Tensor, state: State) -> Any:
         begin, middle, end = (levels.splits[2 * level + i] for i in range(3))
-        children = _children(levels, level, state)._replace(
-            in_pieces=mode.current().allows_branches
-        )
+        children = _children(levels, level, state)._replace(in_pieces=True)
         state = cell(x[begin:middle], x[middle:end], children)
         return level + 1, tf.concat([ready[used:], state[0]], 0), tf.zeros_like(used), state
 
