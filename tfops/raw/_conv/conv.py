@@ -150,8 +150,8 @@ def design(
 ) -> Callable[..., tf.Tensor]:
     """The fastest design, or in inference the lightest. `benchmarks/sweep.py` gave the numbers."""
     now = mode.current()
-    overlaps = window.size > window.stride
-    if now.convertible and now.allows_branches and overlaps and not now.compiles():
+    lightest = now.convertible and window.size > window.stride and not now.compiles()
+    if lightest and now.allows_branches:
         return LEAN
     if has_padding_data:
         return BY_OUTPUTS
@@ -167,7 +167,7 @@ def design(
         return skipping_zeros(gathered)
     # A gather is slow on narrow steps, so long windows of them are better left where they lie.
     narrow = features <= NARROW and window.size >= 7 and filters <= 128 and window.dilation == 1
-    inference = now.convertible and now.gpu and overlaps and window.dilation == 1
+    inference = lightest and window.dilation == 1
     native = narrow or inference if groups == 1 else groups == features
     # The column has no place for filler, and XLA fuses gathers with the rest of the model.
     return in_column if native and column.suits(window) and not now.room else gathered
