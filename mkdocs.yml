@@ -49,6 +49,7 @@ plugins:
 nav:
   - Home: README.md
   - Guides:
+      - docs/from-keras.md
       - docs/sequences.md
       - docs/keras-layers.md
       - docs/streaming.md

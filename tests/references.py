@@ -291,6 +291,10 @@ def sequence_up_sampling(x, size=2, like=None):
     return _cut([np.repeat(row, size, 0) for row in x], like)
 
 
+def sequence_pad(x, padding=1):
+    return [np.pad(row, [np.broadcast_to(padding, 2)] + [(0, 0)] * (row.ndim - 1)) for row in x]
+
+
 def sequence_group_norm(x, gamma, beta, groups, epsilon=1e-3):
     def normalised(part):
         return (part - part.mean()) / np.sqrt(part.var() + epsilon) if len(part) else part

@@ -111,6 +111,7 @@ CASES = {
         lambda: [SequenceNest(), SequencePool()],
         [SEQUENCES, tf.ragged.constant([[0, -1, 2], [], [0, 0, 1, 1]])],
     ),
+    "pad": (lambda: [tfops.layers.SequencePad((2, 1))], [SEQUENCES]),
     "softmax": (lambda: [SequenceSoftmax()], [SEQUENCES]),
     "expand": (lambda: [SequenceExpand()], [tf.constant(normal(3, 2)), SEQUENCES]),
     "positions": (lambda: [SequencePositions(), PerStep(L.Embedding(4, 2))], [SEQUENCES]),

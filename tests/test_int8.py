@@ -50,6 +50,7 @@ CASES = {
     "top_k": on_rows(lambda: L.SequenceTopK(3)),
     "transpose": on_rows(lambda: L.SequenceConvTranspose(4, 3, 2)),
     "up": on_rows(L.SequenceUpSampling),
+    "pad": on_rows(L.SequencePad),
     "group_norm": on_rows(lambda: L.SequenceGroupNorm(2)),
     "gather": on_trees(L.SequenceGather),
     "nest": lambda x, parents: L.SequencePool()(L.SequenceNest()([x, L.SequencePositions()(x)])),

@@ -338,3 +338,26 @@ def test_a_batch_names_the_tree_whose_feature_has_changed():
     tree.features["x"].append(3)
     with pytest.raises(ValueError, match="3 for 2 labels, in tree 1"):
         trees.batch([having(x=[1, 2]), tree], ["x"])
+
+
+def test_pretty_shows_a_value_at_each_node():
+    tree = trees.Tree(["b", "a"], [1, -1])
+    assert tree.pretty(tf.constant([0.12345, 2.0])) == "a: 2\n  b: 0.123"
+    assert tree.pretty(tf.constant(["x\n", "y"])) == "a: y\n  b: x\\n"
+    with pytest.raises(ValueError, match=r"`notes` must have one entry for each of the 2 nodes"):
+        tree.pretty([1])
+
+
+def test_a_dataset_of_trees_equals_their_batch():
+    given = [trees.Tree(["a"] * n, range(-1, n - 1), {"size": [[n, 0.5]] * n}) for n in (3, 1, 2)]
+    dataset = trees.to_dataset(lambda: ((x, len(x)) for x in given), ["size"])
+    for _ in range(2):
+        [(found, targets)] = tfops.batch_by_steps(dataset.take(2), 4)
+        assert [x.to_list() for x in found] == [
+            x.to_list() for x in trees.batch(given[:2], ["size"])
+        ]
+        assert targets.numpy().tolist() == [3, 1]
+    once = iter(given)
+    for read, message in [(given, "be a function"), (lambda: once, "afresh"), (list, "one tree")]:
+        with pytest.raises((TypeError, ValueError), match=f"`read` must .*{message}"):
+            trees.to_dataset(read)

@@ -11,9 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfops._core import checks
+from tfops._keras.advice import for_ragged_rows
 from tfops._keras.padding_values import padding_values
 from tfops._keras.private import Call, mask_of, replay, with_mask
 from tfops._keras.shapes import is_ragged, shapes_of
+from tfops._keras.sources import unwrapped_to_ours
 from tfops._keras.sublayers import held_by, is_graph, is_plain_graph, walk
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -35,7 +37,8 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
     shorter rows, and with zeros added to each dense input of unknown length. In a model with no
     `keras.Input`, that means integer ids, if the model takes longer rows of them. A `Masking`
     layer's value stands in for zero. For a Functional or Sequential model, the error names the
-    first layer whose result changes. No weight or other variable changes.
+    first layer whose result changes, or the wrapper that a layer needs for ragged rows. No weight
+    or other variable changes.
 
     Args:
         model: A built model or layer.
@@ -72,20 +75,25 @@ def check_rows(model: keras.Layer, inputs: Any, *, tolerance: float | None = Non
     def run(batch: list[Any]) -> list[Any]:
         return _tensors(_run(model, keras.tree.pack_sequence_as(inputs, batch)))
 
-    outputs = run(batch)
+    # A graph may list its inputs in another order than the batch.
+    places = [next(i for i, y in enumerate(declared) if y is x) for x in declared and model.inputs]
+    replays = is_plain_graph(model) and len(declared) == len(batch)
+
+    def calls(batch: list[Any]) -> list[tuple[Any, list[Any]]]:
+        return _calls(model, [batch[i] for i in places]) if replays else []
+
+    try:
+        outputs = run(batch)
+    except (AttributeError, TypeError, ValueError):
+        calls(batch)  # which names a layer that can't take ragged rows
+        raise
     if not all(y.shape[:1] == batch[0].shape[:1] for y in outputs):
         raise ValueError(
             f"`model` must give a result for each row. Received: shapes {shapes_of(outputs)}"
         )
-    # A graph may list its inputs in another order than the batch.
-    places = [next(i for i, y in enumerate(declared) if y is x) for x in declared and model.inputs]
-    replays = is_plain_graph(model) and len(declared) == len(batch)
     values = padding_values(model, batch)
     if len(places) == len(batch):
         values = [values[places.index(i)] for i in range(len(batch))]
-
-    def calls(batch: list[Any]) -> list[tuple[Any, list[Any]]]:
-        return _calls(model, [batch[i] for i in places]) if replays else []
 
     for trial in _trials(batch, declared, _growing(model, batch, declared, values, run), values):
 
@@ -251,7 +259,18 @@ def _calls(model: keras.Model, batch: list[Any]) -> list[tuple[Any, list[Any]]]:
 
     def step(call: Call, value_of: Callable[[Any], Any]) -> list[Any]:
         args, kwargs = call.filled(value_of)
-        outputs = keras.tree.flatten(call.operation(*args, **kwargs))
+        try:
+            outputs = keras.tree.flatten(call.operation(*args, **kwargs))
+        except (AttributeError, TypeError, ValueError) as error:
+            layer, given = call.operation, keras.tree.flatten((args, kwargs))
+            if hasattr(unwrapped_to_ours(layer), "_steps_position") or not any(
+                map(is_ragged, given)
+            ):
+                raise
+            raise ValueError(
+                "Each layer of `model` that gets ragged rows must take them: "
+                f"{for_ragged_rows(layer)}. Received: the {type(layer).__name__} `{layer.name}`"
+            ) from error
         found.append((call.operation, _copied(_tensors(outputs))))
         return outputs
 

@@ -120,6 +120,7 @@ SAMPLES = [
     Sample(
         "conv_transpose", lambda: layers.SequenceConvTranspose(3, 3, 2, activation="tanh"), RAGGED
     ),
+    Sample("pad", lambda: layers.SequencePad((2, 1)), RAGGED),
     Sample(
         "up_sampling",
         layers.SequenceUpSampling,

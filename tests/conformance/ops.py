@@ -217,6 +217,7 @@ SAMPLES = [
     Call("sequence_conv_transpose", "dilated", UP, {"dilation": 2}),
     Call("sequence_up_sampling", "cut", {**SEQUENCES, "like": LIKE}, {"size": 3}, ("like",)),
     Call("sequence_up_sampling", "whole", SEQUENCES),
+    Call("sequence_pad", "uneven", SEQUENCES, {"padding": (2, 1)}),
     Call("sequence_group_norm", "halves", NORM, {"groups": 2}),
     Call(
         "sequence_gather",
@@ -316,6 +317,8 @@ BAD_ARGUMENTS = [
     ),
     bad(GROW, "dense", r"`like` must be a `tf.RaggedTensor`", TypeError, like=normal(5, 3)),
     bad("sequence_up_sampling-cut", "size", r"`size` must be an integer from 1", size=0),
+    bad("sequence_pad-uneven", "negative", r"`padding` must be an integer from 0", padding=(1, -1)),
+    bad("sequence_pad-uneven", "three", r"`padding` must be an integer or a pair", padding=[1] * 3),
     bad(HALVES, "groups", r"`groups` must divide the channels.*3 for 4", groups=3),
     bad(HALVES, "gamma", r"`gamma` must have shape \[channels\], here \[4\]", gamma=normal(2)),
     bad(PICK, "floats", r"`indices` must hold signed integers", TypeError, indices=rows([1] * 5)),

@@ -111,6 +111,7 @@ FURTHER = [
     case("padding_read", lambda x: K.GlobalMaxPooling1D()(L.ToPadded(pad_value=9)(down(x)))),
     case("nested", lambda x: down(L.SequencePool("mean")(down(x))), NESTED),
     case("nested_ids", lambda x: down(K.Embedding(5, 4)(x)), tf.cast(NESTED[..., 0] > 0, "int32")),
+    case("nested_pad", lambda x: L.SequencePool("mean")(down(L.SequencePad()(x))), NESTED),
     case("nested_up", lambda x: x + L.SequenceUpSampling()([down(x), x]), NESTED),
     case("nested_expand", lambda x: x * L.SequenceExpand()([L.SequencePool()(x), x]), NESTED),
     case("nested_top_k", lambda x: L.ToRagged()(L.SequenceTopK(2)(x)), NESTED),

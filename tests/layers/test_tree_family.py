@@ -157,3 +157,15 @@ def test_validate_can_be_turned_off(name):
         kind()(inputs)
     layer = kind.from_config(kind(validate=False).get_config())
     assert_close(layer(inputs)[1:], kind()([x[1:] for x in inputs]))
+
+
+def test_the_roots_of_integer_labels():
+    labels = PARENTS.with_values(tf.constant([7, 8, 9, 2**40, 2**40 + 1, 5, 6], tf.int64))
+    pool, expected = TreePool("root", pad_value=-1), [7, -1, 2**40 + 1]
+    assert pool([labels, PARENTS]).numpy().tolist() == expected
+    inputs = [keras.Input((None,), dtype=x.dtype.name, ragged=True) for x in (labels, PARENTS)]
+    assert (
+        keras.Model(inputs, pool(inputs)).predict_on_batch([labels, PARENTS]).tolist() == expected
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="tree 0 has 3 roots"):
+        pool([labels, PARENTS * 0 - 1])

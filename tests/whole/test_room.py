@@ -62,6 +62,7 @@ LAYERS = {
     "transpose_cut": lambda: L.SequenceConvTranspose(3, 4, 3),
     "up": lambda: L.SequenceUpSampling(3),
     "up_cut": lambda: L.SequenceUpSampling(3),
+    "pad": lambda: L.SequencePad((2, 1)),
     "group_norm": lambda: L.SequenceGroupNorm(2),
     "gather": L.SequenceGather,
     "state": conv(3, 3, padding="causal", return_state=True),

@@ -6,6 +6,7 @@ import keras
 from keras import layers
 
 from tfops._keras.shapes import is_ragged
+from tfops._keras.stepwise import takes_step_mask
 from tfops._keras.sublayers import is_graph
 from tfops._keras.wrapper import unwrapped
 
@@ -24,6 +25,9 @@ _UNMASKED = {
     layers.Conv1D: "`SequenceConv`",
     (layers.DepthwiseConv1D, layers.SeparableConv1D): "`SequenceConv(groups=)`",
     (layers.MaxPooling1D, layers.AveragePooling1D): "`SequenceWindowPool`",
+    layers.Conv1DTranspose: "`SequenceConvTranspose`",
+    layers.UpSampling1D: "`SequenceUpSampling`",
+    layers.ZeroPadding1D: "`SequencePad`",
     layers.GlobalMaxPooling1D: "`SequencePool`",
     (layers.Flatten, layers.Reshape): "`PerStep` or `RaggedReshape` for each step's features",
 }
@@ -51,6 +55,21 @@ def check_for_per_step(layer: keras.Layer) -> None:
             f"`layer` must treat each step alone; for one that reads along a row, use {instead}. "
             f"Received: the {type(first).__name__} `{first.name}`"
         )
+
+
+def for_ragged_rows(layer: keras.Layer) -> str:
+    """What to do about one of Keras's layers that has failed on ragged rows."""
+    if isinstance(layer, layers.SpatialDropout1D):
+        return "wrap it in `OnPadded`"
+    if isinstance(layer, layers.GlobalAveragePooling1D):
+        return "use `SequencePool` in its place"
+    if instead := _instead_of(layer):
+        return f"use {instead} in its place"
+    if isinstance(unwrapped(layer), MASKED):
+        return "wrap it in `OnPadded`"
+    if isinstance(layer, keras.Layer) and takes_step_mask(layer):
+        return "wrap it in `PerStep`"
+    return "wrap it in `PerStep` if it treats each step alone, and otherwise in `OnPadded`"
 
 
 def _instead_of(layer: keras.Layer) -> str | None:

@@ -24,6 +24,13 @@ _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 def copy_model(model: keras.Model, fold: bool) -> keras.Model:
     """A copy with equal weights. With `fold`, plain layers stand in for each `SpectralNorm`."""
+    copier = Copier(fold)
+    result = rebuild(check_graph(model), copier, {})
+    copier.transfer()
+    return result
+
+
+def check_graph(model: Any) -> keras.Model:
     if not is_graph(model):
         raise ValueError(
             "`model` must be a built Functional or Sequential model; in a subclassed one, wrap the "
@@ -34,27 +41,38 @@ def copy_model(model: keras.Model, fold: bool) -> keras.Model:
             "`model` must not replace Keras's methods, which a copy would lose; pass the plain "
             f"model of its layers. Received: a {type(model).__name__} with its own {methods}"
         )
-    pairs = []
-    seen: set[int] = set()
+    return model
 
-    def clone(layer: keras.Layer) -> keras.Layer:
+
+class Copier:
+    """Copies the layers of one model. Call `transfer` once the copies are built."""
+
+    def __init__(self, fold: bool = False) -> None:
+        self._fold = fold
+        self._pairs: list[tuple[keras.Layer, keras.Layer]] = []
+        self._seen: set[int] = set()
+
+    def __call__(self, layer: keras.Layer) -> keras.Layer:
         if not layer.variables:  # lookup tables and Lambdas don't survive their configs
             if any(reads_weights(x) for _, x in walk(layer)):
                 raise _unfaithful(layer, "the original's weights, which it reads from elsewhere")
             return layer
-        if not seen.isdisjoint(map(id, layer.weights)):
+        self.claim(layer)
+        self._pairs.append((layer, _from_config(layer, self._fold)))
+        return self._pairs[-1][1]
+
+    def claim(self, layer: keras.Layer) -> None:
+        """Refuse a layer whose weights have been copied as part of another."""
+        if not self._seen.isdisjoint(map(id, layer.weights)):
             raise ValueError(
                 "`model` must share whole layers: wrap a layer once, and share the wrapper. "
                 f"Received: `{layer.name}`, which holds weights of another layer"
             )
-        seen.update(map(id, layer.weights))
-        pairs.append((layer, _from_config(layer, fold)))
-        return pairs[-1][1]
+        self._seen.update(map(id, layer.weights))
 
-    result = rebuild(model, clone, {})
-    for layer, copy in pairs:
-        _transfer(layer, copy, fold)
-    return result
+    def transfer(self) -> None:
+        while self._pairs:
+            _transfer(*self._pairs.pop(0), self._fold)
 
 
 def _from_config(layer: keras.Layer, fold: bool) -> keras.Layer:

@@ -19,7 +19,6 @@ from tfops._keras.shapes import Shape, comes_later, is_nested, is_ragged, shapes
 from tfops._keras.sources import Source, mark, step_arguments
 from tfops._keras.steps import Steps, misfit, within_steps
 from tfops._keras.stepwise import ignores_zeros
-from tfops.raw._windows import Window
 
 _UNMASKED: contextvars.ContextVar[list["StepLayer"]] = contextvars.ContextVar("tfops_unmasked")
 
@@ -180,9 +179,9 @@ class RowLayer(StepLayer):
 
 
 class WindowLayer(StepLayer):
-    """In a padded batch, the steps of rows that shrink move to the front."""
+    """In a padded batch, the steps of rows whose lengths change move to the front."""
 
-    _window: Window
+    _window: Any  # has `keeps_lengths` and `output_length`, as a `Window` does
 
     def _restore(self, outputs: tf.RaggedTensor, steps: Steps) -> Any:
         if self._window.keeps_lengths:

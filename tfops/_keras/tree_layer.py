@@ -47,11 +47,10 @@ class TreeLayer(StepLayer):
 
     def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real nodes, and the arguments `parents` and `edge_set` of a raw op."""
-        built_for = self.kernel.shape[0] if hasattr(self, "kernel") else None
-        self._node_features(shapes_of(inputs), built_for)
+        self._check_nodes(inputs)
         nodes, links = inputs
         mask = self._node_mask(inputs, masks_of(nodes, mask)[0])
-        steps = self._steps(checks.floats("nodes", nodes), mask)
+        steps = self._steps(nodes, mask)
         edge_set, parents = (links, None) if links.shape.rank == 3 else (None, links)
         if parents is not None:
             if mask is not None and steps.padded != isinstance(parents, tf.RaggedTensor):
@@ -65,6 +64,11 @@ class TreeLayer(StepLayer):
                 parents = steps.select(parents)
             parents = as_rows(parents)
         return steps, {"parents": parents, "edge_set": edge_set}
+
+    def _check_nodes(self, inputs: Sequence[Any]) -> None:
+        built_for = self.kernel.shape[0] if hasattr(self, "kernel") else None
+        self._node_features(shapes_of(inputs), built_for)
+        checks.floats("nodes", inputs[0])
 
     def _can_keep_shapes(self) -> bool:
         return False

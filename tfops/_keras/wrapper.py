@@ -11,12 +11,23 @@ def check_layer(layer: Any) -> keras.Layer:
     return layer
 
 
+def name_after(layer: keras.Layer, prefix: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with a default name by which `summary()` shows what is wrapped."""
+    if options.get("name") is not None:
+        return options
+    count = keras.backend.get_uid(name := f"{prefix}_{check_layer(layer).name}") - 1
+    return options | {"name": f"{name}_again_{count}" if count else name}
+
+
 class Wrapper(keras.Layer):
     """Saves and restores `layer` with its own config."""
 
     layer: keras.Layer
 
     def get_config(self) -> dict[str, Any]:
+        # In a file, Keras marks an object as shared once it meets it again. That mark would miss
+        # this config, which is copied by then. So let it meet the layer twice here.
+        keras.saving.serialize_keras_object(self.layer)
         return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
 
     @classmethod

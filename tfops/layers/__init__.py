@@ -10,6 +10,7 @@ from tfops.layers._sequence_expand import SequenceExpand
 from tfops.layers._sequence_gather import SequenceGather
 from tfops.layers._sequence_group_norm import SequenceGroupNorm
 from tfops.layers._sequence_nest import SequenceNest
+from tfops.layers._sequence_pad import SequencePad
 from tfops.layers._sequence_pool import SequencePool
 from tfops.layers._sequence_positions import SequencePositions
 from tfops.layers._sequence_softmax import SequenceSoftmax
@@ -37,6 +38,7 @@ __all__ = [
     "SequenceGather",
     "SequenceGroupNorm",
     "SequenceNest",
+    "SequencePad",
     "SequencePool",
     "SequencePositions",
     "SequenceSoftmax",

@@ -36,7 +36,7 @@ from tfops._keras.shapes import (
 from tfops._keras.sources import step_arguments
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.sublayers import finish_building, fully_built, is_plain_graph, walk
-from tfops._keras.wrapper import Proxy, check_layer, unwrapped
+from tfops._keras.wrapper import Proxy, check_layer, name_after, unwrapped
 
 
 @register
@@ -74,7 +74,7 @@ class OnPadded(Proxy, StepLayer):
 
     def __init__(self, layer: keras.Layer, *, follows_mask: bool = False, **kwargs: Any) -> None:
         take_signatures(self, check_layer(layer))
-        super().__init__(**{"autocast": False, **kwargs})
+        super().__init__(**{"autocast": False, **name_after(layer, "on_padded", kwargs)})
         if any(isinstance(x, StepLayer) for x in (layer, getattr(layer, "layer", None))):
             raise ValueError(
                 "`layer` must not be a tfops layer, which takes ragged input without a wrapper. "

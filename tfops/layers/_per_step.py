@@ -20,8 +20,8 @@ from tfops._keras.sources import makes_mask
 from tfops._keras.step_layer import StepLayer
 from tfops._keras.steps import Steps, within_steps
 from tfops._keras.stepwise import call_with_filler, takes_step_mask, treats_steps_alone
-from tfops._keras.sublayers import build_by_call, walk
-from tfops._keras.wrapper import Wrapper, check_layer
+from tfops._keras.sublayers import build_by_call, fully_built, walk
+from tfops._keras.wrapper import Wrapper, check_layer, name_after
 
 _NO_STATISTICS = (
     keras.layers.Activation,
@@ -58,7 +58,7 @@ class PerStep(Wrapper, StepLayer):
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         # The wrapped layer casts its own inputs, under its own policy.
-        super().__init__(**{"autocast": False, **kwargs})
+        super().__init__(**{"autocast": False, **name_after(layer, "per_step", kwargs)})
         self.layer = check_layer(layer)
         self._takes_training = takes_training(layer)
         self._needs_mask = not treats_steps_alone(layer)
@@ -198,7 +198,9 @@ class PerStep(Wrapper, StepLayer):
         steps = keras.tree.map_structure(
             lambda x: keras.KerasTensor(_step_shape(x.shape), x.dtype), inputs
         )
-        spec = self._one(self.layer(steps))
+        # A call would be recorded in the layer, and spoil a file in which it is also used bare.
+        find = self.layer.compute_output_spec if fully_built(self.layer) else self.layer
+        spec = self._one(find(steps))
         shape = (*split_shape(first.shape)[0], *spec.shape[1:])
         return keras.KerasTensor(shape, spec.dtype, ragged=is_ragged(first))
 

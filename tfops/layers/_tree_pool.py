@@ -8,10 +8,10 @@ import tensorflow as tf
 from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
-from tfops._keras.shapes import Shape
-from tfops._keras.step_layer import RowLayer
+from tfops._keras.shapes import Shape, shapes_of
+from tfops._keras.step_layer import RowLayer, is_pair
 from tfops._keras.tree_layer import TreeLayer
-from tfops.raw._tree.pool import POOL_TYPES, check_top_fraction
+from tfops.raw._tree.pool import POOL_TYPES, check_top_fraction, holds_labels
 
 
 @register
@@ -28,7 +28,8 @@ class TreePool(RowLayer, TreeLayer):
 
     Shapes:
         Nodes `[rows, nodes, features]` and their links, as `TreeConv` takes them, give
-        `[rows, features]`, or `[rows, 3 * features]` for `"three_way"`.
+        `[rows, features]`, or `[rows, 3 * features]` for `"three_way"`. `"root"` also takes integer
+        labels `[rows, nodes]`, of trees with one root each, and gives `[rows]`.
 
     >>> nodes = tf.ragged.constant([[[1.0], [2.0], [3.0]]], ragged_rank=1)
     >>> tfops.layers.TreePool("root")([nodes, tf.ragged.constant([[1, -1, 1]])]).numpy().tolist()
@@ -52,10 +53,19 @@ class TreePool(RowLayer, TreeLayer):
         self.pad_value = checks.number("pad_value", pad_value)
         self.validate = validate
 
+    def _check_nodes(self, inputs: Sequence[Any]) -> None:
+        if not (self._has_one_label_each(shapes_of(inputs)) and holds_labels(inputs[0], "root")):
+            super()._check_nodes(inputs)
+
+    def _has_one_label_each(self, shapes: Sequence[Shape]) -> bool:
+        return self.pool_type == "root" and is_pair(shapes) and len(shapes[0]) == 2
+
     def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.Tensor:
         options = {name: getattr(self, name) for name in self._arguments}
         return raw.tree_pool(rows, **links, **options)
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        if self._has_one_label_each(input_shape):
+            return (input_shape[0][0],)
         features = self._node_features(input_shape)
         return (input_shape[0][0], features * (3 if self.pool_type == "three_way" else 1))

@@ -7,6 +7,7 @@ from tfops.raw._sequence_expand import sequence_expand, sequence_positions
 from tfops.raw._sequence_gather import sequence_gather
 from tfops.raw._sequence_group_norm import sequence_group_norm
 from tfops.raw._sequence_nest import sequence_nest
+from tfops.raw._sequence_pad import sequence_pad
 from tfops.raw._sequence_pool import sequence_pool
 from tfops.raw._sequence_softmax import sequence_softmax
 from tfops.raw._sequence_top_k import sequence_top_k
@@ -31,6 +32,7 @@ __all__ = [
     "sequence_gather",
     "sequence_group_norm",
     "sequence_nest",
+    "sequence_pad",
     "sequence_pool",
     "sequence_positions",
     "sequence_softmax",

@@ -1,6 +1,7 @@
 """Turning syntax trees, dependency parses and other object trees into a model's input."""
 
 from tfops.trees._batch import batch
+from tfops.trees._dataset import to_dataset
 from tfops.trees._readers import (
     from_ast,
     from_conllu,
@@ -22,4 +23,5 @@ __all__ = [
     "from_root",
     "from_spacy",
     "from_tree_sitter",
+    "to_dataset",
 ]

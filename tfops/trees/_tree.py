@@ -64,9 +64,13 @@ class Tree:
         """For each node, the number of leaves under it. A leaf counts itself."""
         return _structure.leaf_counts(self.parents)
 
-    def pretty(self) -> str:
-        """An indented text with a line for each node, cut short after 1,000."""
-        return _views.as_text(self.labels, self.parents)
+    def pretty(self, notes: Any = None) -> str:
+        """An indented text with a line for each node, cut short after 1,000.
+
+        Args:
+            notes: `[nodes]` values to show after the labels, such as predicted classes.
+        """
+        return _views.as_text(self.labels, self.parents, notes)
 
     def draw(self, scores: Any = None) -> str:
         """An SVG that a notebook displays, cut short after 300 nodes.

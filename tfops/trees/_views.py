@@ -23,8 +23,16 @@ class Svg(str):
         return f"<an SVG of {len(self):,} characters>"
 
 
-def as_text(labels: Sequence[str], parents: Sequence[int]) -> str:
+def as_text(labels: Sequence[str], parents: Sequence[int], notes: Any) -> str:
     depth = depths(parents)
+    if notes is not None:
+        notes = np.asarray(notes)
+        if notes.shape[:1] != (len(labels),):
+            raise ValueError(
+                f"`notes` must have one entry for each of the {len(labels)} nodes. "
+                f"Received: shape {notes.shape}"
+            )
+        labels = [f"{label}: {_written(x)}" for label, x in zip(labels, notes, strict=True)]
     lines = ["  " * depth[i] + _printable(labels[i]) for i in preorder(parents)[:MOST_LINES]]
     return "\n".join(lines + _note(len(labels), MOST_LINES))
 
@@ -62,6 +70,14 @@ def as_svg(labels: Sequence[str], parents: Sequence[int], scores: Any) -> Svg:
 
 def _text(x: float, y: int, text: str) -> str:
     return f'<text x="{x:.0f}" y="{y + 4}">{html.escape(text)}</text>'
+
+
+def _written(note: Any) -> str:
+    if isinstance(note, np.ndarray):
+        return " ".join(map(_written, note))
+    if isinstance(note, bytes):
+        return note.decode(errors="replace")
+    return f"{note:.3g}" if isinstance(note, float | np.floating) else str(note)
 
 
 def _printable(label: str) -> str:

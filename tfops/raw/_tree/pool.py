@@ -6,15 +6,17 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks
-from tfops._core.indexing import ascending, on_host, places_or_all
+from tfops._core.indexing import ascending, on_host, places_or_all, take
 from tfops._core.packing import pick
 from tfops._core.room import ragged_op
 from tfops._core.rows import (
     Slots,
     checked_splits,
     lengths_of,
+    require_rows,
     slots_of,
     splits_by,
+    splits_of,
     with_innermost,
 )
 from tfops.raw._sequence_pool import pool_rows
@@ -54,13 +56,16 @@ def tree_pool(
         pad_value: The result for an empty row or part.
 
     Returns:
-        `[rows, features]`, or `[rows, 3 * features]` for `"three_way"`.
+        `[rows, features]`, or `[rows, 3 * features]` for `"three_way"`. `"root"` also takes integer
+        labels `[rows, (nodes)]`, of trees with one root each, and gives `[rows]`.
 
     >>> nodes = tf.ragged.constant([[[1.0], [2.0], [3.0]]], ragged_rank=1)
     >>> parents = tf.ragged.constant([[-1, 0, 0]])
     >>> tfops.raw.tree_pool(nodes, parents, "three_way", top_fraction=0.5).numpy().tolist()
     [[1.0, 2.0, 3.0]]
     """
+    if holds_labels(checks.ragged("nodes", nodes), pool_type):
+        return _root_labels(nodes, parents, edge_set, pad_value, bool(validate))
     pooled = pool(
         nodes,
         check_trees(nodes, parents, edge_set),
@@ -70,6 +75,31 @@ def tree_pool(
         validate=bool(validate),
     )
     return with_innermost(nodes, pooled, None)
+
+
+def holds_labels(nodes: Any, pool_type: str) -> bool:
+    return pool_type == "root" and tf.as_dtype(nodes.dtype).is_integer
+
+
+def _root_labels(nodes: Any, parents: Any, edge_set: Any, pad_value: Any, validate: bool) -> Any:
+    if checks.number("pad_value", pad_value) % 1 != 0:
+        raise ValueError(f"For labels, `pad_value` must be whole. Received: pad_value={pad_value}")
+    shapes = nodes.with_values(tf.zeros([tf.shape(nodes.flat_values)[0], 1]))
+    links = check_trees(shapes if nodes.ragged_rank == 1 else nodes, parents, edge_set)
+    labels = _at_roots(nodes, links, pad_value=int(pad_value), validate=validate)
+    return with_innermost(nodes, labels, None)
+
+
+@over_forest
+@on_host
+def _at_roots(x: tf.Tensor, splits: tf.Tensor, forest: Forest, *, pad_value: int) -> tf.Tensor:
+    splits, roots = checked_splits("nodes", tf.shape(x)[0], splits), _is_root(forest)
+    before = tf.gather(splits_of(tf.cast(roots, tf.int32)), splits)
+    counts, total = lengths_of(before), tf.size(roots)
+    places = take(ascending(tf.cast(~roots, tf.int32)), before[:-1])
+    message = "For labels, each tree must have one root. Received: tree {} has {} roots"
+    places = require_rows(tf.where(counts > 0, places, total), counts > 1, message, counts)
+    return take(x, places, pad_value)
 
 
 def check_top_fraction(value: Any) -> float:
