@@ -97,7 +97,11 @@ CASES = {
         [SEQUENCES],
     ),
     "window_pool": (
-        lambda: [SequenceWindowPool(3, 1, "same"), SequenceWindowPool(pool_type="average")],
+        lambda: [
+            SequenceWindowPool(3, 1, "same"),
+            SequenceWindowPool(3, 1, "same", pool_type="mean"),
+            SequenceWindowPool(pool_type="average"),
+        ],
         [SEQUENCES],
     ),
     "top_k": (lambda: [SequenceTopK(3)], [rows([5, 0, 2], 4)]),

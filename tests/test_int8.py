@@ -39,7 +39,7 @@ CASES = {
     "narrow": on_rows(lambda: L.SequenceConv(6, 7)),
     "dilated": on_rows(lambda: L.SequenceConv(6, 3, dilation_rate=16)),
     "long_dilated": on_rows(lambda: L.SequenceConv(6, 9, dilation_rate=8)),
-    "wide_max": on_rows(lambda: L.SequenceWindowPool(5, 1)),
+    "wide_max": on_rows(lambda: L.SequenceWindowPool(5, 1, "same")),
     "narrowing": on_rows(lambda: L.SequenceConv(2, 3)),
     "grouped": on_rows(lambda: L.SequenceConv(6, 3, groups=2)),
     "depthwise": on_rows(lambda: L.SequenceConv(8, 3, groups=8)),

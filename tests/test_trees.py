@@ -357,6 +357,8 @@ def test_a_dataset_of_trees_equals_their_batch():
             x.to_list() for x in trees.batch(given[:2], ["size"])
         ]
         assert targets.numpy().tolist() == [3, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="float32 after int32"):
+        list(trees.to_dataset(lambda: zip(given, [1, 0.5, 2], strict=True)))
     once = iter(given)
     for read, message in [(given, "be a function"), (lambda: once, "afresh"), (list, "one tree")]:
         with pytest.raises((TypeError, ValueError), match=f"`read` must .*{message}"):

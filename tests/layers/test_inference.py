@@ -56,9 +56,18 @@ def test_a_convolution_traces_for_a_fixed_number_of_steps():
     assert_close(tf.function(lambda: layer(x)).get_concrete_function()(), expected)
 
 
+def test_a_grouped_convolution_has_a_gradient_outside_vectorized_map():
+    layer, x = L.SequenceConv(4, 3, groups=2), rows([3, 1], 4)
+    with tf.GradientTape(persistent=True) as tape:
+        expected = layer(x, training=True).values
+        found = tf.vectorized_map(lambda y: layer(x.with_values(y)).values, x.values[None])
+    assert_close(*(tape.gradient(y, layer.kernel) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
 @pytest.mark.parametrize("pool_type", ["max", "mean"])
-def test_a_wide_window_pool_holds_few_windows(pool_type, gathered):
-    layer, x = L.SequenceWindowPool(20, 1, pool_type=pool_type), rows(LONG, 4)
+def test_a_wide_window_pool_holds_few_windows(pool_type, padding, gathered):
+    layer, x = L.SequenceWindowPool(20, 1, padding, pool_type=pool_type), rows(LONG, 4)
     x = x.with_values(tf.tensor_scatter_nd_update(-abs(x.values), [[2999, 0]], [np.nan]))
     found = layer(x)
     assert max(gathered) < 1.5 * np.size(x.values)

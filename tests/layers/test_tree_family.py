@@ -169,3 +169,12 @@ def test_the_roots_of_integer_labels():
     )
     with pytest.raises(tf.errors.InvalidArgumentError, match="tree 0 has 3 roots"):
         pool([labels, PARENTS * 0 - 1])
+
+
+def test_a_node_with_two_parents_leaves_the_other_trees_alone():
+    layer, nodes = TreeCoding(validate=False), tf.constant(normal(2, 4, 4))
+    good, bad = (
+        layer([nodes, tf.constant([first, [[1, 2], [1, 3], [3, 4]]])])[1]
+        for first in ([[1, 2], [1, 3], [0, 0]], [[1, 3], [2, 3], [0, 0]])
+    )
+    assert_close(bad, good)

@@ -171,7 +171,7 @@ REFUSED = {
     "stay on axis 1": lambda x: K.Permute((2, 1))(x),
     "shared_axes": lambda x: K.PReLU()(x),
     "an `axis` of features": lambda x: K.LayerNormalization(axis=[1, 2])(x),
-    "Concatenate .* of features": lambda x: K.Concatenate(axis=1)([x, x]),
+    "Concatenate .* end to end": lambda x: K.Concatenate(axis=1)([x, x]),
     "channels_last": lambda x: K.Conv1D(2, 2, data_format="channels_first")(x),
     "SequencePositions": lambda x: x + np.ones((12, 4), "float32"),
     "across the steps or the rows": lambda x: x - ops.mean(x),

@@ -161,3 +161,53 @@ def test_each_layer_saves_and_runs_under_jit(name, tmp_path):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         tfops.remove_padding(model_of(K.Dense(2), 5), **options)
+
+
+@op_by_op
+def test_a_masked_step_that_some_layer_would_read_is_refused():
+    tagger = ported(text_model(K.GRU(2, return_sequences=True), mask_zero=True))
+    assert tagger(IDS).row_lengths().numpy().tolist() == [5, 1, 2]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"such as the id 0.*1 such steps"):
+        tagger(tf.ragged.constant([[4, 0, 2]]))
+
+
+@op_by_op
+def test_a_mask_of_the_users_own_stands_in_place_of_the_embeddings():
+    ids = keras.Input((None,), dtype="int32")
+    x = K.Embedding(6, 4, mask_zero=True)(ids)
+    model = keras.Model(ids, K.GlobalAveragePooling1D()(x, mask=keras.ops.not_equal(ids, 1)))
+    assert_close(ported(model)(IDS[:1]), model(IDS[:1].to_tensor()))
+
+
+@op_by_op
+def test_a_frozen_model_thaws_and_keeps_its_policy():
+    model = text_model(keras.Sequential([K.Conv1D(2, 2), K.Dense(2)], name="base"))
+    model.trainable, model.dtype_policy = False, "mixed_float16"
+    copy = ported(model)
+    assert (copy.trainable, copy.dtype_policy.name) == (False, "mixed_float16")
+    copy.trainable = True
+    assert len(copy.trainable_weights) == 5
+
+
+@op_by_op
+def test_a_file_keeps_the_dtypes_of_operators_and_the_activity_losses(tmp_path):
+    def body(x):
+        y = K.ActivityRegularization(0.1, dtype="float64")(K.Dense(2, dtype="float64")(x))
+        return keras.ops.mean(y[:, 1:], 1)
+
+    (copy := ported(model_of(body, 5))).save(tmp_path / "copy.keras")
+    loaded, x = keras.saving.load_model(tmp_path / "copy.keras"), rows([3, 2], 4)
+    assert loaded(x).dtype == copy(x).dtype == tf.float64
+    assert_close(loaded.losses, copy.losses)
+
+
+@pytest.mark.long
+def test_an_operator_after_an_embedding_trains_under_jit():
+    ids = keras.Input((None,), dtype="int32")
+    x = K.Embedding(6, 4)(ids)
+    model = keras.Model(ids, K.GlobalAveragePooling1D()(x + keras.ops.relu(x)))
+    copies = [ported(model), tfops.jit(ported(model))]
+    for copy in copies:
+        copy.compile("sgd", "mse")
+        copy.train_on_batch(IDS, np.ones((3, 4)))
+    assert_close(*(copy.get_weights()[0] for copy in copies))

@@ -33,9 +33,9 @@ def jit(function: T) -> T:
     Returns:
         The same model, or the compiled function. `model(x)`, saving and exporting don't change.
 
-    >>> @tfops.jit
-    ... def row_sums(x):
+    >>> def sums(x):
     ...     return tfops.raw.sequence_pool(x * 2, "sum")
+    >>> row_sums = tfops.jit(sums)
     >>> row_sums(tf.ragged.constant([[[1.0], [3.0]], [[5.0]]], ragged_rank=1)).numpy().tolist()
     [[8.0], [10.0]]
     """

@@ -125,6 +125,15 @@ class Call(NamedTuple):
         )
 
 
+def call_that_gave(x: keras.KerasTensor) -> Call:
+    """For an input, that is a call with no arguments."""
+    operation, index, _ = x._keras_history
+    node = operation._inbound_nodes[index]
+    return Call(
+        operation, node.arguments.args, node.arguments.kwargs, node.input_tensors, node.outputs
+    )
+
+
 def functional(model: keras.Model) -> keras.Model:
     """The Functional model that a Sequential one runs, or else `model` itself."""
     return model._functional if isinstance(model, keras.Sequential) else model

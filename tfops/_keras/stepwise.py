@@ -110,6 +110,10 @@ def call_with_filler(layer: Any, x: Any, real: tf.Tensor, training: Any) -> Any:
         mask = tf.broadcast_to(aligned(real, x.shape.rank - 1), tf.shape(x)[:-1])
         y = tf.identity(layer(x, mask=mask if mask_of(x) is None else mask & mask_of(x), **passed))
         return _changed(handed_out, y if mask_of(x) is None else with_mask(y, mask_of(x)), real)
+    # An embedding's filler comes unguarded, and must get no gradient from the layer.
+    x = keras.tree.map_structure(
+        lambda y: _changed(handed_out, _changed(vouched, y, real), real), x
+    )
     if type(layer) is keras.Sequential and not is_graph(layer) and not layer.activity_regularizer:
         for inner in layer.layers:
             x = call_with_filler(inner, x, real, training)

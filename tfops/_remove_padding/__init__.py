@@ -38,7 +38,8 @@ def remove_padding(
             layer of your own that gets steps is refused.
 
     Returns:
-        A model of the same kind. Outputs that have steps are ragged.
+        A Functional model, or a Sequential one if the original is and its copy is still a chain.
+        Outputs that have steps are ragged.
 
     >>> padded = keras.Sequential([keras.Input((50,), dtype="int32")])
     >>> padded.add(keras.layers.Embedding(10, 8, mask_zero=True))
@@ -49,13 +50,15 @@ def remove_padding(
     check_backend(check_graph(model))
     survey = Survey(model)
     port = Port(model, survey, _vouched(model, per_step))
-    result, _ = converted(model, _ragged_inputs(model, survey, inputs), port)
+    result, have_steps = converted(model, _ragged_inputs(model, survey, inputs), port)
     if not port.met_steps:
         raise ValueError(
             "`model` must have a sequence on axis 1 of an input, which reaches an embedding or a "
             "layer over steps; or else name it in `inputs`. Received: inputs of shapes "
             f"{ {x.name: x.shape for x in model.inputs} }"
         )
+    if len(port.droppers) == 1 and not (port.readers or port.counts_places or any(have_steps)):
+        port.droppers[0].strict = False  # every layer would have skipped a masked step
     if port.readers:
         warnings.warn(
             f"In `{model.name}`, these layers read padding: {', '.join(port.readers.values())}. "

@@ -8,13 +8,7 @@ from tfops._keras.private import Call, calls_of, functional
 from tfops._keras.sublayers import is_plain_graph
 from tfops._remove_padding import operators, rules
 from tfops._remove_padding.port import Port, Use, refuse
-from tfops._remove_padding.survey import MASK_KEYWORDS, given_to_model, has_own_masks
-
-# What Keras makes and joins masks with.
-_MASK_OPERATIONS = {
-    *("NotEqual", "OnesLike", "Any", "All", "LogicalOr", "LogicalAnd"),
-    *("ExpandDims", "Squeeze", "BroadcastTo", "Concatenate", "Cast", "Reshape", "Stack"),
-}
+from tfops._remove_padding.survey import MASK_KEYWORDS, given_to_model, is_filled_in
 
 
 def converted(model: keras.Model, ragged: list[bool], port: Port) -> tuple[keras.Model, list[bool]]:
@@ -41,6 +35,9 @@ def converted(model: keras.Model, ragged: list[bool], port: Port) -> tuple[keras
     result = keras.Model(*keras.tree.map_structure(lambda x: known[id(x)], ends), name=model.name)
     if isinstance(model, keras.Sequential) and (chain := _chain(result)):
         result = keras.Sequential([_input(model.inputs[0], ragged[0]), *chain], name=model.name)
+    result.dtype_policy = model.dtype_policy
+    if not model.trainable:
+        result.trainable = False
     return result, [id(known[id(y)]) in steps for y in model.outputs]
 
 
@@ -58,28 +55,13 @@ def _input(x: keras.KerasTensor, ragged: bool) -> keras.KerasTensor:
 
 def _needed(model: keras.Model) -> list[Call]:
     """The calls that lead to the outputs, once the masks that Keras has filled in are left out."""
-    calls = calls_of(model)
-    makers = {id(y): call for call in calls for y in call.outputs}
-
-    def is_filled_in(mask: Any) -> bool:
-        if mask is None or mask.dtype != "bool":
-            return True
-        call = makers.get(id(mask))
-        if call is None or type(call.operation).__name__ not in _MASK_OPERATIONS:
-            return False
-        return all(map(is_filled_in, call.inputs))
-
     wanted, found = set(map(id, model.outputs)), []
-    for call in reversed(calls):
+    for call in reversed(calls_of(model)):
         if not wanted.isdisjoint(map(id, call.outputs)):
             kwargs = {
                 name: x
                 for name, x in call.kwargs.items()
-                if name not in MASK_KEYWORDS
-                or not all(
-                    y is None or (has_own_masks(call) and is_filled_in(y))
-                    for y in keras.tree.flatten(x)
-                )
+                if name not in MASK_KEYWORDS or not is_filled_in(x, call)
             }
             given = keras.tree.flatten((call.args, kwargs))
             inputs = [x for x in given if isinstance(x, keras.KerasTensor)]
@@ -107,6 +89,7 @@ def _inner_model(use: Use, given: list[Any], port: Port) -> tuple[list[Any], lis
 def _operation(use: Use, port: Port) -> Any:
     operation = use.operation
     if use.ragged or rules.makes_steps(operation):
+        port.counts_places |= bool(use.ragged) and rules.counts_places(operation)
         return (rules if isinstance(operation, keras.Layer) else operators).convert(use, port)
     outputs = port.unchanged(operation)(*use.args, **use.kwargs)
     if isinstance(operation, keras.layers.RepeatVector):

@@ -10,6 +10,7 @@ from tfops._keras.model_copy import Copier, copy_state, rebuild
 from tfops._keras.stepwise import is_from_keras
 from tfops._keras.sublayers import is_plain_graph, walk
 from tfops._remove_padding.survey import FOLLOW_MASKS, Survey
+from tfops.layers._real_steps import RealSteps
 
 _OBJECTS = ("activation", "initializer", "regularizer", "constraint")  # how their names end
 # With no weights, these still don't survive their configs.
@@ -51,6 +52,12 @@ def refuse(operation: Any, advice: str) -> NoReturn:
     )
 
 
+def dtype_for(x: Any) -> str | None:
+    """The dtype policy of a layer that must leave the tensor `x` in its own dtype."""
+    dtype = keras.tree.flatten(x)[0].dtype
+    return dtype if keras.backend.is_float_dtype(dtype) else None
+
+
 class Port:
     """What has been made so far, so that shared layers stay shared and names stay unique."""
 
@@ -58,6 +65,8 @@ class Port:
         self.survey, self.vouched, self.met_steps = survey, vouched, False
         self.readers: dict[int, str] = {}  # the layers that read padding, described
         self.repeats: dict[int, Any] = {}  # the input of each RepeatVector, by its output's id
+        self.counts_places = False  # whether some layer depends on where in its row a step is
+        self.droppers: list[RealSteps] = []
         self._copier = Copier()
         self._copies: dict[int, Any] = {}
         self._made: dict[Any, Any] = {}
@@ -85,7 +94,7 @@ class Port:
     def like(self, operation: Any, role: str = "") -> dict[str, Any]:
         """The arguments that every layer takes, for one that stands in for `operation`."""
         if not isinstance(operation, keras.Layer):
-            return {"name": self.name(operation, role), "autocast": False}
+            return {"name": self.name(operation, role), "dtype": dtype_for(operation.output)}
         own = {"dtype": operation.dtype_policy, "trainable": operation.trainable}
         if not role:
             own["activity_regularizer"] = operation.activity_regularizer
@@ -104,7 +113,14 @@ class Port:
         alone = is_from_keras(layer) and len(list(walk(layer))) == 1
         if alone and not layer.variables and not isinstance(layer, _SHARED):
             return self.remade(layer)
-        copy = self._copier(layer)
+        try:
+            copy = self._copier(layer)
+        except TypeError as error:
+            raise ValueError(
+                "Each layer of `model` must be one that `from_config(get_config())` makes again, "
+                "so its `__init__` must pass `**kwargs` on to Keras. "
+                f"Received: the {type(layer).__name__} `{layer.name}`, or a layer inside it"
+            ) from error
         self._copier.transfer()
         return copy
 
@@ -164,6 +180,11 @@ class Port:
             refuse(layer, "Convert the model before you quantize it or enable LoRA.")
         self.must_agree(layer, changed=True)
         self._copier.claim(layer)
+
+    def real_steps(self, maker: keras.Layer, y: keras.KerasTensor) -> keras.KerasTensor:
+        """The output `y` of a layer that makes a mask, with no masked steps."""
+        self.droppers.append(RealSteps(name=self.name(maker, "real"), dtype=dtype_for(y)))
+        return self.droppers[-1](y)
 
     def reads_along(self, operation: Any) -> None:
         """Note an operation whose result for a real step may depend on the padding."""

@@ -15,7 +15,7 @@ from tfops._keras.stepwise import activates_steps_alone
 from tfops._keras.sublayers import walk
 from tfops._keras.wrapper import unwrapped
 from tfops._remove_padding import convolutions
-from tfops._remove_padding.port import Port, Use, refuse
+from tfops._remove_padding.port import Port, Use, dtype_for, refuse
 from tfops._remove_padding.stepwise import as_rows_of_one_step, directly, on_features, pooled
 from tfops.layers._sequence_pad import SequenceCrop
 
@@ -59,12 +59,23 @@ def makes_steps(layer: Any) -> bool:
     return config["output_mode"] == "int" and config["split"] is not None
 
 
+def counts_places(operation: Any) -> bool:
+    """Whether the operation's results may move if a step is taken out of a row."""
+    name = type(operation).__name__
+    windows = "1D" in name and not name.startswith(("Global", "Spatial"))
+    return windows or name in ("Cumsum", "GetItem") or hasattr(operation, "_reads_rows")
+
+
 def _rule(*kinds: type) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, rule))
         return rule
 
     return register
+
+
+def _identity(layer: keras.Layer) -> keras.Layer:
+    return layers.Activation("linear", dtype=layer.dtype_policy)
 
 
 def _instead(use: Use, port: Port, kind: type, *arguments: Any, **options: Any) -> Any:
@@ -104,7 +115,7 @@ def _embedding(use: Use, port: Port) -> Any:
     if layer.mask_zero and not followed:
         port.copy(layer).mask_zero = port.copy(layer).supports_masking = False
     if followed and len(use.x.shape) == 2:
-        return ours.ToRagged(name=port.name(layer, "real"), autocast=False)(y)
+        return port.real_steps(layer, y)
     return y
 
 
@@ -114,15 +125,15 @@ def _masking(use: Use, port: Port) -> Any:
     if len(use.x.shape) != 3:
         refuse(layer, "It must get one vector for each step.")
     if id(layer) not in port.survey.followed and layer.mask_value == 0:
-        return directly(use, port, lambda: layers.Identity(dtype=layer.dtype_policy))
+        return directly(use, port, lambda: _identity(layer))
     y = directly(use, port, lambda: port.wrapped(layer))
-    return ours.ToRagged(name=port.name(layer, "real"), autocast=False)(y)
+    return port.real_steps(layer, y)
 
 
 # Layers that treat each step alone.
 
 
-@_rule(layers.Identity, layers.ELU, layers.LeakyReLU, layers.ReLU, layers.ActivityRegularization)
+@_rule(layers.Identity, layers.ELU, layers.LeakyReLU, layers.ReLU)
 @_rule(layers.GaussianDropout, layers.GaussianNoise)
 @_rule(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum)
 def _elementwise(use: Use, port: Port) -> Any:
@@ -130,6 +141,11 @@ def _elementwise(use: Use, port: Port) -> Any:
     if len(ranks) > 1 and "mask" not in use.options:
         refuse(use.operation, "Its inputs that have steps must have as many axes as each other.")
     return directly(use, port, lambda: port.wrapped(use.operation))
+
+
+@_rule(layers.ActivityRegularization)
+def _regularised(use: Use, port: Port) -> Any:
+    return directly(use, port, lambda: _identity(use.operation))
 
 
 @_rule(layers.StringLookup, layers.IntegerLookup, layers.Hashing, layers.Discretization)
@@ -172,6 +188,8 @@ def _softmax(use: Use, port: Port) -> Any:
 @_rule(layers.UnitNormalization, layers.Normalization)
 def _along_features(use: Use, port: Port) -> Any:
     layer, rank = use.operation, max(len(x.shape) for x in use.tensors)
+    if isinstance(layer, layers.Concatenate) and not on_features(layer.axis, rank):
+        refuse(layer, "It joins sequences end to end. Join them in your data, or pool each first.")
     if not on_features(layer.axis, rank):  # for a `Normalization`, None has become ()
         refuse(layer, f"{_OVER_STEPS}Give it an `axis` of features.")
     if keras.tree.flatten(layer.axis) == [-1] and not isinstance(layer, layers.Normalization):
@@ -243,7 +261,7 @@ def _dot(use: Use, port: Port) -> Any:
     steps_first = id(a) in use.ragged and id(b) not in use.ragged
     if not (steps_first and (len(a.shape), len(b.shape)) == (3, 2) and axes[0] % 3 == 2):
         refuse(layer, "Write it with `Multiply` and `keras.ops.sum`, or use an attention layer.")
-    b = ours.SequenceExpand(name=port.name(layer, "expand"), autocast=False)([b, a])
+    b = ours.SequenceExpand(name=port.name(layer, "expand"), dtype=dtype_for(b))([b, a])
     product = port.remade(layer, axes=1, activity_regularizer=None)
     y = ours.PerStep(product, **port.like(layer, "product"))([a, b])
     start = keras.Input((1,), dtype=y.dtype)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from tfops._keras.shapes import is_tensor
-from tfops._remove_padding.port import Port, Use, refuse
+from tfops._remove_padding.port import Port, Use, dtype_for, refuse
 from tfops.layers import PerStep, SequenceExpand, SequencePool
 
 FIXED_LENGTH = (
@@ -88,10 +88,12 @@ def _at_each_step(x: Any, use: Use, port: Port) -> Any:
     if id(x) in port.repeats:
         x = port.repeats[id(x)]
     elif len(x.shape) == rank and x.shape[1] == 1:
-        x = keras.layers.Reshape(x.shape[2:], name=port.name(operation, "row"), dtype=x.dtype)(x)
+        x = keras.layers.Reshape(x.shape[2:], name=port.name(operation, "row"), dtype=dtype_for(x))(
+            x
+        )
     elif len(x.shape) != rank - 1 or not isinstance(operation, keras.Layer):
         refuse(operation, FIXED_LENGTH)
-    return SequenceExpand(name=port.name(operation, "expand"), autocast=False)([x, like])
+    return SequenceExpand(name=port.name(operation, "expand"), dtype=dtype_for(x))([x, like])
 
 
 def pooled(use: Use, port: Port, pool_type: str, keepdims: bool) -> Any:

@@ -6,10 +6,11 @@ import keras
 from keras import layers
 
 from tfops._keras.advice import MASKED
-from tfops._keras.private import Call, calls_of, mask_of
+from tfops._keras.private import Call, call_that_gave, calls_of, mask_of
 from tfops._keras.sources import ATTENTION, makes_mask, step_arguments
-from tfops._keras.sublayers import is_plain_graph
+from tfops._keras.sublayers import is_plain_graph, walk
 from tfops._keras.wrapper import unwrapped
+from tfops.layers import OnPadded
 
 MASK_KEYWORDS = ("mask", "query_mask", "value_mask", "key_mask")
 # Layers that leave padding out of their work if a mask reaches them.
@@ -61,7 +62,8 @@ class Survey:
         rank = max((len(x.shape) for x in given), default=0)
         given = [x for x in given if len(x.shape) == rank]
         masks = [x for x in masks_in(call) if id(x) in flows]
-        if isinstance(layer, layers.Embedding) or (rank > 2 and _is_over_steps(layer)):
+        wrapped = isinstance(call.operation, OnPadded)
+        if _embeds(layer, given) or (rank > 2 and _is_over_steps(layer, rank)) or wrapped:
             self.sequences.update(*(flows[id(x)].inputs for x in given + masks))
         made = frozenset().union(*(flows[id(x)].masks for x in given))
         if isinstance(layer, FOLLOW_MASKS) or hasattr(layer, "_steps_position"):
@@ -80,7 +82,8 @@ class Survey:
         keeps_axis = rank > 2 or isinstance(layer, _LOOKUPS) or not mixes
 
         def flow(y: keras.KerasTensor) -> _Flow:
-            kept = [x for x in given if keeps_axis and y.shape[1:2] == x.shape[1:2]]
+            sliced = type(layer).__name__ == "GetItem" and len(y.shape) >= rank
+            kept = [x for x in given if sliced or (keeps_axis and y.shape[1:2] == x.shape[1:2])]
             pooled = len(y.shape) < rank and isinstance(layer, MASKED)
             inputs = frozenset().union(*(flows[id(x)].inputs for x in kept))
             return _Flow() if pooled else _Flow(inputs, made)
@@ -92,9 +95,25 @@ def _has_any_length(shape: tuple[int | None, ...]) -> bool:
     return shape[1:2] == (None,) and None not in shape[2:]
 
 
-def _is_over_steps(layer: Any) -> bool:
-    kinds = (*MASKED, layers.Masking)
-    return isinstance(layer, kinds) or "1D" in type(layer).__name__ or hasattr(layer, "_reads_rows")
+def _embeds(layer: Any, given: list[Any]) -> bool:
+    """Whether `layer` is an embedding, or one of the user's own that has one and gets ids."""
+    if not (isinstance(layer, keras.Layer) and given):
+        return False
+    inside = "int" in given[0].dtype and any(
+        isinstance(x, layers.Embedding) for _, x in walk(layer)
+    )
+    return inside or isinstance(layer, layers.Embedding)
+
+
+def _is_over_steps(layer: Any, rank: int) -> bool:
+    name, axes = type(layer).__name__, keras.tree.flatten(getattr(layer, "axis", None))
+    if name in ("Sum", "Mean", "Max", "Amax", "Cumsum", "Softmax"):
+        return [x and x % rank for x in axes] == [1]
+    return (
+        isinstance(layer, (*MASKED, layers.Masking))
+        or "1D" in name
+        or hasattr(layer, "_reads_rows")
+    )
 
 
 def masks_in(call: Call) -> list[keras.KerasTensor]:
@@ -102,9 +121,29 @@ def masks_in(call: Call) -> list[keras.KerasTensor]:
     return [x for x in found if x is not None]
 
 
-def has_own_masks(call: Call) -> bool:
-    """Whether Keras may have filled in the call's masks, from those that its arguments carry."""
-    return any(mask_of(x) is not None for x in call.inputs)
+def is_filled_in(masks: Any, call: Call) -> bool:
+    """Whether `masks` are those that the call's arguments carry, which Keras passes by itself.
+
+    In a loaded model they are other tensors, so this compares how they are worked out.
+    """
+    own = [_recipe(mask) for x in call.inputs if (mask := mask_of(x)) is not None]
+    return all(x is None or _recipe(x) in own for x in keras.tree.flatten(masks))
+
+
+def _recipe(mask: Any) -> set[Any]:
+    """The operations that a mask comes from, their constants, and the tensors that they test."""
+    found, seen, pending = set(), set(), [mask]
+    for x in pending:
+        if not isinstance(x, keras.KerasTensor):
+            found.add(repr(x))
+        elif id(x) not in seen:
+            seen.add(id(x))
+            if x.dtype == "bool" and (call := call_that_gave(x)).inputs:
+                found.add(type(call.operation))
+                pending += keras.tree.flatten((call.args, call.kwargs))
+            else:
+                found.add(id(x))
+    return found
 
 
 def given_to_model(call: Call) -> list[Any]:

@@ -116,7 +116,7 @@ def without_unread(layout: Layout, splits: tf.Tensor, total: tf.Tensor, window: 
     return layout._replace(step_of_cell=take(kept, layout.step_of_cell, total))
 
 
-def laid_out(x: tf.Tensor, indices: tf.Tensor, window: Window, filler: float = 0) -> tf.Tensor:
+def laid_out(x: tf.Tensor, indices: tf.Tensor, window: Window, filler: Any = 0) -> tf.Tensor:
     """The pieces as images. Each is one pixel high, which is the fastest, unless it is dilated.
 
     Then it is `dilation` pixels wide, so that the steps of a window lie one above the other.

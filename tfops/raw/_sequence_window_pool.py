@@ -3,6 +3,7 @@
 For a maximum, a NaN counts as the largest value, and the first of equals gets the gradient.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -72,10 +73,11 @@ def check_pool_window(pool_size: Any, strides: Any, padding: Any) -> Window:
 
 def design(window: Window, pool_type: str) -> Op:
     now = mode.current()
-    # Gathers hold every window at once. But gaps of -inf would ruin a quantised tensor's range.
-    wide = window.size > 2 * window.stride and (pool_type != "max" or window.rule == "valid")
-    if column.suits(window) and (now.cpu_only or (wide and now.convertible and not now.gpu)):
+    if column.suits(window) and now.cpu_only:
         return _COLUMN_MAX if pool_type == "max" else _COLUMN_AVERAGE
+    wide = window.size > 2 * window.stride  # gathers would hold every window at once
+    if column.suits(window) and wide and now.convertible and not now.gpu:
+        return _CONVERTIBLE_COLUMN_MAX if pool_type == "max" else _COLUMN_AVERAGE
     return _GATHERED_MAX if pool_type == "max" else _GATHERED_AVERAGE
 
 
@@ -95,9 +97,16 @@ def _options(window: Window) -> dict[str, Any]:
     return {**sizes, "padding": "VALID"}
 
 
-def _column_max(x: tf.Tensor, splits: tf.Tensor, *, window: Window) -> Saving:
+def _column_max(
+    x: tf.Tensor, splits: tf.Tensor, *, window: Window, finite_gaps: bool = False
+) -> Saving:
+    """Gaps of -inf would ruin the range of a quantised tensor."""
+    gap: Any = 0 if window.rule == "valid" else -math.inf  # no valid window reads one
+    if finite_gaps and gap:
+        lowest = tf.reduce_min(tf.where(tf.equal(x, x), tf.stop_gradient(x), 0))
+        gap = 2 * tf.minimum(lowest, 0) - 1e-30
     layout = column.layout_of(splits, tf.shape(x)[0], window=window)
-    cells = laid_out(x, layout.step_of_cell, window, 0 if window.rule == "valid" else -math.inf)
+    cells = laid_out(x, layout.step_of_cell, window, gap)
     slots = tf.raw_ops.MaxPool(input=cells, **_options(window))
     # Doubling turns the lowest finite number, which TensorFlow's op also mistakes, into -inf.
     ordinary = is_finite(tf.reduce_sum(x) * 2)
@@ -167,11 +176,14 @@ def _over_real(y: tf.Tensor, layout: Layout, window: Window) -> tf.Tensor:
     if window.rule == "valid":
         return y
     real = tf.cast(layout.step_of_cell < tf.size(layout.cell_of_step), y.dtype)
-    shares = tf.raw_ops.AvgPool(value=real[:, None, :, None], **_options(window))
+    shares = tf.raw_ops.AvgPool(
+        value=tf.reshape(real, [*column.image_shape(real, window), 1]), **_options(window)
+    )
     return y / picked(shares, layout.slot_of_output)
 
 
 _COLUMN_MAX = Op(_column_max, _column_max_backward)
+_CONVERTIBLE_COLUMN_MAX = Op(functools.partial(_column_max, finite_gaps=True), _column_max_backward)
 _COLUMN_AVERAGE = Op(_column_average, _column_average_backward)
 
 

@@ -51,4 +51,15 @@ def to_dataset(read: Callable[[], Iterable[Any]], features: Sequence[str] = ()) 
     parts, *target = example(first) if isinstance(first, tuple) else [example(first)]
     specs: Any = tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in parts)
     specs = (specs, tf.TensorSpec.from_tensor(target[0])) if target else specs
-    return tf.data.Dataset.from_generator(lambda: map(example, read()), output_signature=specs)
+
+    def checked(item: Any) -> Any:
+        found = example(item)
+        for x, spec in zip(*map(tf.nest.flatten, (found, specs)), strict=True):
+            if x.dtype != spec.dtype and not spec.dtype.is_floating and tf.size(x):
+                raise ValueError(
+                    "`read` must give features and targets of the dtypes that its first tree has. "
+                    f"Received: {x.dtype.name} after {spec.dtype.name}"
+                )
+        return found
+
+    return tf.data.Dataset.from_generator(lambda: map(checked, read()), output_signature=specs)

@@ -37,7 +37,12 @@ def all_slots(
     This is the forward pass alone, for use inside another `Op`. It takes any groups.
     """
     layout, (image, how) = _layout(splits, total, window), _arguments(filter, x.shape[1], window)
-    slots = _slide(_to_cells(x, layout, window=window), image, **how)
+    cells = _to_cells(x, layout, window=window)
+    if (groups := x.shape[1] // image.shape[2]) == 1:
+        slots = _slide(cells, image, **how)
+    else:  # on a CPU, TensorFlow's op has no gradient for groups
+        parts = zip(tf.split(cells, groups, 3), tf.split(image, groups, 3), strict=True)
+        slots = tf.concat([_slide(*part, **how) for part in parts], 3)
     return tf.reshape(slots, [-1, filter.shape[2]]), layout.slot_of_output
 
 

@@ -57,7 +57,7 @@ def link(
         entries = sum_or_drop(tf.stack([tf.ones_like(above), above, rank], 1), lower, size)
         parent_count, above, rank = tf.unstack(entries, 3, axis=1)
         above = tf.where(tf.equal(parent_count, 1), above, spare)
-        order = ascending(above)
+        families = splits_by(above, order := ascending(above), size)
         shared = parent_count > 1
     forest = Forest(above, rank, lengths_of(families), order, tf.zeros([size], tf.bool))
     if not validate:

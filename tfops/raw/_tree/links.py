@@ -9,7 +9,7 @@ from tfops._core import checks
 from tfops._core.indexing import first_of, on_host, sum_or_drop, take
 from tfops._core.op import notes_on, one_call
 from tfops._core.packing import as_rows, pad_rows, padding_mask
-from tfops._core.room import is_compiled_whole, opened
+from tfops._core.room import opened
 from tfops._core.rows import (
     checked_splits,
     lengths_of,
@@ -91,7 +91,7 @@ def from_parents(
             *lengths,
         )
 
-    known = {} if is_compiled_whole() else notes_on(parents)
+    known = notes_on(parents)
     if forest := known.get(own_splits.ref()):
         return forest._replace(parent=if_equal(forest.parent))
     known[own_splits.ref()] = forest = _linked(total, if_equal(splits), ids, given, validate=True)
