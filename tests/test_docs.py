@@ -89,7 +89,7 @@ def test_the_export_page():
         ),
         pytest.param(
             [
-                "TreeCoding()([TreeConv(2)([x, parents]), parents])",
+                "TreeCoding()([TreeConv(4, max_depth=3)([x, parents]), parents])",
                 *("SequenceWindowPool(5, 1, 'same')(x)", "SequenceConv(8, 3, groups=2)(x)"),
                 *("SequenceSoftmax()(x)", "SequencePool('sqrt')(x)", "TreeConv(4)([x, parents])"),
                 *("SequenceConv(8, 3, strides=2)(x)", "SequenceConvPool(8, 3)(x)"),

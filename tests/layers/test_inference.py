@@ -8,8 +8,6 @@ import tfops
 from tests.helpers import assert_close, flat, rows
 from tfops import layers as L
 
-pytestmark = pytest.mark.usefixtures("op_by_op")
-
 LONG, SHORT = [3000, 0, 5000, 1], [1, 2, 0] * 1500
 CONVOLUTIONS = {
     "plain": {"kernel_size": 9},
@@ -20,6 +18,12 @@ CONVOLUTIONS = {
     "trainable_padding": {"kernel_size": 9, "padding_trainable": True},
     "widening": {"filters": 12, "kernel_size": 9, "context_start": 2},
 }
+
+
+@pytest.fixture(autouse=True)
+def _op_by_op(monkeypatch):
+    """Under `--full` too, since these tests read the tensors inside an op."""
+    monkeypatch.setattr(tf.config, "functions_run_eagerly", lambda: True)
 
 
 @pytest.fixture

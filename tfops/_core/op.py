@@ -105,12 +105,8 @@ def _in_this_graph(x: tf.Tensor) -> bool:
 
 
 def notes_on(x: tf.Tensor) -> dict[Any, Any]:
-    """A place to keep what this graph has worked out from `x`. Eagerly, nothing is kept.
-
-    Nor is it for XLA, which finds repeats by itself, or in an export, where OpenVINO 2026.5 gives
-    wrong numbers for tree layers that share their links.
-    """
-    if mode.current().fixed_shapes or not (tf.is_symbolic_tensor(x) and _in_this_graph(x)):
+    """A place to keep what this graph has worked out from `x`. XLA finds repeats by itself."""
+    if mode.current().inside_xla or not (tf.is_symbolic_tensor(x) and _in_this_graph(x)):
         return {}
     return vars(x).setdefault("_tfops_notes", {}).setdefault(mode.current(), {})
 

@@ -168,9 +168,9 @@ def _unsorted_sums(
         return _in_rounds(x, rounds())[:-1]
 
     now = mode.current()
-    if not now.allows_branches:
+    # OpenVINO 2026.5 can read unset memory after such a branch, unless it is inside a loop.
+    if not now.allows_branches or (now.convertible and order is not None):
         return in_pieces()
-    # OpenVINO 2026.5 gives wrong numbers if one branch gives several of these sums.
     short = longest <= (PIECE if now.convertible else 8 * PIECE)
     return with_shape(
         tf.cond(short, lambda: sum_or_drop(x, ids, count), in_pieces), [None, x.shape[1]]

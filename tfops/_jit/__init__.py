@@ -33,11 +33,9 @@ def jit(function: T) -> T:
     Returns:
         The same model, or the compiled function. `model(x)`, saving and exporting don't change.
 
-    >>> def sums(x):
-    ...     return tfops.raw.sequence_pool(x * 2, "sum")
-    >>> row_sums = tfops.jit(sums)
-    >>> row_sums(tf.ragged.constant([[[1.0], [3.0]], [[5.0]]], ragged_rank=1)).numpy().tolist()
-    [[8.0], [10.0]]
+    >>> softmax = tfops.jit(tfops.raw.sequence_softmax)
+    >>> softmax(tf.ragged.constant([[3.0, 3.0], [7.0]])).to_list()
+    [[0.5, 0.5], [1.0]]
     """
     if isinstance(function, keras.Model):
         compile_steps(function)
