@@ -1,4 +1,4 @@
-"""Time forward plus backward, and give each peer's time as a multiple of ours."""
+"""Time forward plus backward, and give tfops's time over each peer's."""
 
 import os
 
@@ -25,12 +25,7 @@ NAMES = [
     *workloads.KERNELS,
     *workloads.IMAGES,
 ]
-PEERS = {
-    "Paddle": "#0072b2",
-    "PyTorch": "#e69f00",
-    "usual TensorFlow": "#cc79a7",
-    "floor": "#999",
-}
+PEERS = ["Paddle", "PyTorch", "usual TensorFlow", "floor"]
 BATCHES = 8
 
 
@@ -109,35 +104,13 @@ def measure(name: str, paddle: list[Paddle], rounds: int) -> dict[str, float]:
 
 
 def ratios(ms: dict[str, float]) -> list[Any]:
-    return [ms[peer] / ms["tfops"] if peer in ms else "not run" for peer in PEERS]
-
-
-def draw(results: dict[str, dict[str, float]], path: str) -> None:
-    from matplotlib import pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.62 * len(results)), layout="constrained")
-    for offset, (peer, colour) in enumerate(PEERS.items()):
-        rows = [(i, ms[peer] / ms["tfops"]) for i, ms in enumerate(results.values()) if peer in ms]
-        if rows:
-            places, ratios = np.transpose(rows)
-            bars = axes.barh(places + 0.2 * (offset - 1.5), ratios - 1, 0.19, 1, color=colour)
-            bars.set_label(peer)
-            axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="Time as a multiple of tfops's (to the right, tfops is faster)")
-    ticks = [0.5, 1, 2, 5, 10, 20, 50]
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.set_yticks(range(len(results)), results)
-    axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=len(PEERS), frameon=False)
-    figure.savefig(path, dpi=110)
+    return [ms["tfops"] / ms[peer] if peer in ms else "not run" for peer in PEERS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help=f"some of {NAMES}")
     parser.add_argument("--paddle", metavar="PYTHON", help="an interpreter with Paddle 1.8.5")
-    parser.add_argument("--chart", default="performance.png", help="where to draw the chart")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
@@ -153,7 +126,6 @@ def main() -> None:
         for worker in paddle:
             worker.close()
         row(name, results[name]["tfops"], *ratios(results[name]))
-    draw(results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,13 @@ from keras import layers as L
 
 from tests.helpers import assert_close, normal
 from tfops._keras import model_copy, private
-from tfops._keras.private import Enclosing, OwnActivityLoss, Substitution, take_signatures
+from tfops._keras.private import (
+    Enclosing,
+    OwnActivityLoss,
+    Substitution,
+    call_that_gave,
+    take_signatures,
+)
 from tfops._keras.shapes import comes_later
 from tfops._keras.sublayers import (
     built_shape,
@@ -383,3 +389,14 @@ def test_a_layers_own_attributes_can_be_told_from_keras_s():
     own = private.own_attributes(layer)
     assert own.keys() == {"table", *private._SETTINGS}
     assert private.is_plain_dict(own["table"])
+
+
+def test_the_call_that_gave_a_symbolic_tensor():
+    x = keras.Input((2,))
+    call = call_that_gave(keras.ops.not_equal(x, 3))
+    assert (type(call.operation).__name__, call.args[1], call.inputs[0] is x) == (
+        "NotEqual",
+        3,
+        True,
+    )
+    assert call_that_gave(x).inputs == []
