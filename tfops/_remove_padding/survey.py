@@ -132,7 +132,8 @@ def is_filled_in(masks: Any, call: Call) -> bool:
 
 def _recipe(mask: Any) -> set[Any]:
     """The operations that a mask comes from, their constants, and the tensors that they test."""
-    found, seen, pending = set(), set(), [mask]
+    found: set[Any] = set()
+    seen, pending = set(), [mask]
     for x in pending:
         if not isinstance(x, keras.KerasTensor):
             found.add(repr(x))
