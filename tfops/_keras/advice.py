@@ -25,11 +25,15 @@ _UNMASKED = {
     layers.Conv1D: "`SequenceConv`",
     (layers.DepthwiseConv1D, layers.SeparableConv1D): "`SequenceConv(groups=)`",
     (layers.MaxPooling1D, layers.AveragePooling1D): "`SequenceWindowPool`",
+    layers.GlobalMaxPooling1D: "`SequencePool`",
+    (layers.Flatten, layers.Reshape): "`PerStep` or `RaggedReshape` for each step's features",
+}
+# Other layers that tfops has its own form of.
+_REPLACED = {
     layers.Conv1DTranspose: "`SequenceConvTranspose`",
     layers.UpSampling1D: "`SequenceUpSampling`",
     layers.ZeroPadding1D: "`SequencePad`",
-    layers.GlobalMaxPooling1D: "`SequencePool`",
-    (layers.Flatten, layers.Reshape): "`PerStep` or `RaggedReshape` for each step's features",
+    layers.GlobalAveragePooling1D: "`SequencePool`",
 }
 
 
@@ -61,9 +65,7 @@ def for_ragged_rows(layer: keras.Layer) -> str:
     """What to do about one of Keras's layers that has failed on ragged rows."""
     if isinstance(layer, layers.SpatialDropout1D):
         return "wrap it in `OnPadded`"
-    if isinstance(layer, layers.GlobalAveragePooling1D):
-        return "use `SequencePool` in its place"
-    if instead := _instead_of(layer):
+    if instead := _instead_of(layer) or _REPLACED.get(type(layer)):
         return f"use {instead} in its place"
     if isinstance(unwrapped(layer), MASKED):
         return "wrap it in `OnPadded`"
