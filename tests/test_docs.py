@@ -72,12 +72,14 @@ def test_page_examples(page, pytestconfig):
 
 @needs("openvino")
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_export_page():
     run_python("-c", code(DOCS / "export.md"))
 
 
 @needs("openvino")
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "layers",
     [
@@ -126,6 +128,7 @@ for name, weight in weights.items():
 
 @needs("tensorflow_serving")
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_serving_page(tmp_path):
     from tests.stand_in_server import Models, serving
 
