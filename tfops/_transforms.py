@@ -8,7 +8,7 @@ import keras
 
 from tfops._keras.model_copy import copy_model, rebuild
 from tfops._keras.spectral import find_targets
-from tfops._keras.sublayers import walk
+from tfops._keras.sublayers import named_layers, walk
 from tfops.layers import SpectralNorm
 
 
@@ -42,7 +42,7 @@ def add_spectral_norm(
     unused = set(names or ())
 
     copy = copy_model(model, fold=False)  # first, so that each wrapper warms up on the real weights
-    spared = _excluded_weights(copy, exclude)
+    spared = {id(x) for layer in named_layers(copy, "exclude", exclude) for x in layer.weights}
 
     def wrap(layer: keras.Layer) -> keras.Layer:
         found = find_targets(layer, names)
@@ -68,20 +68,6 @@ def add_spectral_norm(
             f"Received: {sorted(unused)}"
         )
     return result
-
-
-def _excluded_weights(model: keras.Model, exclude: Any) -> set[int]:
-    """The ids of the weights of the excluded layers."""
-    listed = list(exclude) if isinstance(exclude, list | tuple | set | frozenset) else [exclude]
-    if not all(isinstance(x, str | type) for x in listed):
-        raise TypeError(f"`exclude` must hold layer names and classes. Received: {exclude!r}")
-    layers = [layer for _, layer in walk(model)]
-    names = {x for x in listed if isinstance(x, str)}
-    classes = tuple(x for x in listed if isinstance(x, type))
-    if unknown := sorted(names - {layer.name for layer in layers}):
-        raise ValueError(f"`exclude` must name layers of the model. Received: {unknown}")
-    chosen = [x for x in layers[1:] if x.name in names or isinstance(x, classes)]
-    return {id(weight) for layer in chosen for weight in layer.weights}
 
 
 def measure_spectral_norms(model: keras.Layer) -> dict[str, float]:

@@ -17,7 +17,13 @@ from tfops._keras.private import (
     takes_training,
     with_logits,
 )
-from tfops._keras.sources import ATTENTION, makes_mask, step_arguments, unwrapped_to_ours
+from tfops._keras.sources import (
+    ATTENTION,
+    MASK_KEYWORDS,
+    makes_mask,
+    step_arguments,
+    unwrapped_to_ours,
+)
 from tfops._keras.stepwise import activates_steps_alone, treats_steps_alone
 from tfops._keras.sublayers import is_plain_graph, walk
 
@@ -61,7 +67,7 @@ def follows_mask(layer: keras.Layer, ranks: list[int | None], at_front: bool) ->
         if padded:
             rank = min(len(x.shape) for x in padded)
             # A mask among the arguments would stand in place of that of the padding.
-            masks = [call.kwargs.get(x) for x in ("mask", "query_mask", "value_mask", "key_mask")]
+            masks = [call.kwargs.get(x) for x in MASK_KEYWORDS]
             own = any(x is not None for x in keras.tree.flatten(masks))
             scores = call.kwargs.get("return_attention_scores")
             if own or scores or not _knows(call.operation, rank, at_front):

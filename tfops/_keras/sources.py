@@ -21,6 +21,7 @@ ATTENTION = (
     keras.layers.MultiHeadAttention,
     keras.layers.GroupQueryAttention,
 )
+MASK_KEYWORDS = ("mask", "query_mask", "value_mask", "key_mask")
 _PRODUCTS = {"Dot", "Matmul", "Einsum", "Tensordot"}
 _TRACED_PRODUCTS = ("BatchMatMul", "Einsum", "PartitionedCall", "StatefulPartitionedCall")
 _TRACED_POOLS = {"Max", "Mean", "Min", "Sum", "StridedSlice"}

@@ -63,6 +63,19 @@ def walk(layer: keras.Layer) -> Iterator[tuple[tuple[str, ...], keras.Layer]]:
             pending += [((*path, x.name), x) for x in reversed(sublayers(layer))]
 
 
+def named_layers(model: keras.Layer, argument: str, value: Any) -> list[keras.Layer]:
+    """The layers inside `model` that the user's `argument` lists, by name or by class."""
+    listed = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(x, str | type) for x in listed):
+        raise TypeError(f"`{argument}` must hold layer names and classes. Received: {value!r}")
+    layers = [layer for _, layer in walk(model)]
+    names = {x for x in listed if isinstance(x, str)}
+    classes = tuple(x for x in listed if isinstance(x, type))
+    if unknown := sorted(names - {layer.name for layer in layers}):
+        raise ValueError(f"`{argument}` must name layers of the model. Received: {unknown}")
+    return [x for x in layers[1:] if x.name in names or isinstance(x, classes)]
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     below = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
     return [weight for weight in layer.weights if id(weight) not in below]

@@ -8,7 +8,7 @@ import keras
 
 from tfops._keras.base import check_backend
 from tfops._keras.model_copy import check_graph
-from tfops._keras.sublayers import walk
+from tfops._keras.sublayers import named_layers
 from tfops._remove_padding.graph import converted
 from tfops._remove_padding.port import Port
 from tfops._remove_padding.survey import Survey
@@ -49,7 +49,7 @@ def remove_padding(
     """
     check_backend(check_graph(model))
     survey = Survey(model)
-    port = Port(model, survey, _vouched(model, per_step))
+    port = Port(model, survey, set(map(id, named_layers(model, "per_step", per_step))))
     result, have_steps = converted(model, _ragged_inputs(model, survey, inputs), port)
     if not port.met_steps:
         raise ValueError(
@@ -70,17 +70,12 @@ def remove_padding(
     return result
 
 
-def _listed(name: str, value: Any, kinds: Any, what: str) -> list[Any]:
-    listed = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-    if not all(isinstance(x, kinds) for x in listed):
-        raise TypeError(f"`{name}` must hold {what}. Received: {name}={value!r}")
-    return listed
-
-
 def _ragged_inputs(model: keras.Model, survey: Survey, inputs: Any) -> list[bool]:
     if inputs is None:
         return [x.ragged or i in survey.sequences for i, x in enumerate(model.inputs)]
-    names = _listed("inputs", inputs, str, "the names of inputs")
+    names = list(inputs) if isinstance(inputs, list | tuple | set | frozenset) else [inputs]
+    if not all(isinstance(x, str) for x in names):
+        raise TypeError(f"`inputs` must hold the names of inputs. Received: inputs={inputs!r}")
     known = [x.name for x in model.inputs if len(x.shape) > 1]
     if not names or not set(names) <= set(known):
         raise ValueError(
@@ -88,12 +83,3 @@ def _ragged_inputs(model: keras.Model, survey: Survey, inputs: Any) -> list[bool
             f"Received: inputs={inputs!r}"
         )
     return [x.ragged or x.name in names for x in model.inputs]
-
-
-def _vouched(model: keras.Model, per_step: Any) -> set[int]:
-    """The ids of the layers that `per_step` lists."""
-    listed = _listed("per_step", per_step, str | type, "layer names and classes")
-    layers, classes = [x for _, x in walk(model)], tuple(x for x in listed if isinstance(x, type))
-    if unknown := sorted({x for x in listed if isinstance(x, str)} - {x.name for x in layers}):
-        raise ValueError(f"`per_step` must name layers of the model. Received: {unknown}")
-    return {id(x) for x in layers if x.name in listed or isinstance(x, classes)}

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 
 from tfops._keras.private import Call, calls_of, functional
+from tfops._keras.sources import MASK_KEYWORDS
 from tfops._keras.sublayers import is_plain_graph
 from tfops._remove_padding import operators, rules
 from tfops._remove_padding.port import Port, Use, refuse
-from tfops._remove_padding.survey import MASK_KEYWORDS, given_to_model, is_filled_in
+from tfops._remove_padding.survey import given_to_model, is_filled_in
 
 
 def converted(model: keras.Model, ragged: list[bool], port: Port) -> tuple[keras.Model, list[bool]]:

@@ -7,12 +7,11 @@ from keras import layers
 
 from tfops._keras.advice import MASKED
 from tfops._keras.private import Call, call_that_gave, calls_of, mask_of
-from tfops._keras.sources import ATTENTION, makes_mask, step_arguments
+from tfops._keras.sources import ATTENTION, MASK_KEYWORDS, makes_mask, step_arguments
 from tfops._keras.sublayers import is_plain_graph, walk
 from tfops._keras.wrapper import unwrapped
 from tfops.layers import OnPadded
 
-MASK_KEYWORDS = ("mask", "query_mask", "value_mask", "key_mask")
 # Layers that leave padding out of their work if a mask reaches them.
 FOLLOW_MASKS = (
     *(kind for kind in MASKED if kind is not layers.TimeDistributed),
