@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import tfops
+from tfops._core import mode
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,12 +79,17 @@ def differences(function, x, step=1e-6):
 
 
 @contextlib.contextmanager
-def set_xla(mode):
-    tfops.set_xla(mode)
+def set_xla(setting):
+    tfops.set_xla(setting)
     try:
         yield
     finally:
         tfops.set_xla("auto")
+
+
+def as_under_xla(on=True):
+    """A context in which eager code takes the paths that it would in a caller's XLA function."""
+    return mode.fixed(mode.Mode(False, False, inside_xla=True)) if on else contextlib.nullcontext()
 
 
 def run_python(*arguments, **environment):

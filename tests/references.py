@@ -1,5 +1,7 @@
 """The ops as slow NumPy loops, written from their definitions. Ragged batches are lists of rows."""
 
+import itertools
+
 import numpy as np
 
 
@@ -49,7 +51,10 @@ def sequence_conv(
 ):
     if initial_state is not None:
         rows = [np.concatenate(pair) for pair in zip(initial_state, x, strict=True)]
-        return sequence_conv(rows, filter, None, context_length, 0, 1, dilation, "valid", groups)
+        sizes = (context_length, 0, context_stride, dilation)
+        return sequence_conv(rows, filter, None, *sizes, "valid", groups)
+    if isinstance(padding, int):
+        context_start = -padding
     span = (context_length - 1) * dilation + 1
     up = max(0, -context_start)
 
@@ -68,6 +73,9 @@ def sequence_conv(
         firsts = np.arange(0, len(row), context_stride) + context_start
         if padding == "valid":
             firsts = firsts[firsts + span <= len(row)]
+        elif isinstance(padding, int) and len(row):
+            count = max(0, (len(row) + 2 * padding - span) // context_stride + 1)
+            firsts = np.arange(count) * context_stride - padding
         elif padding == "same" and len(row):
             firsts -= max(firsts[-1] + span - len(row), 0) // 2
         outputs = [
@@ -215,8 +223,20 @@ def tree_coding(nodes, parents, filter, bias, combination, edge_set=None):
     return [code(*forest) for forest in _forests(nodes, parents, edge_set)]
 
 
-def tree_lstm(nodes, parents, kernel, recurrent_kernel, bias=0, branching=None, edge_set=None):
-    """Equations 2 to 8 of Tai et al., or with `branching` their 9 to 14, node by node."""
+def tree_lstm(
+    nodes,
+    parents,
+    kernel,
+    recurrent_kernel,
+    bias=0,
+    branching=None,
+    edge_set=None,
+    return_state=False,
+):
+    """Equations 2 to 8 of Tai et al., or with `branching` their 9 to 14, node by node.
+
+    With `return_state`, each node has `h` and `c` side by side.
+    """
     units, n = kernel.shape[1] // 4, branching or 1
     u_i, *u_f, u_c, u_o = np.split(recurrent_kernel, n + 3, 1)
 
@@ -225,6 +245,7 @@ def tree_lstm(nodes, parents, kernel, recurrent_kernel, bias=0, branching=None, 
 
     def run(row, roots, children):
         result = np.zeros((len(row), units), kernel.dtype)
+        cells = result.copy()
 
         def memory(node):
             memories = [memory(child) for child in children[node]]
@@ -234,12 +255,12 @@ def tree_lstm(nodes, parents, kernel, recurrent_kernel, bias=0, branching=None, 
             c = sigmoid(i + below @ u_i) * np.tanh(new + below @ u_c)
             for k, of_child in enumerate(memories):
                 c += sigmoid(f + (below @ u_f[k] if branching else hs[k] @ u_f[0])) * of_child
-            result[node] = sigmoid(o + below @ u_o) * np.tanh(c)
+            result[node], cells[node] = sigmoid(o + below @ u_o) * np.tanh(c), c
             return c
 
         for root in roots:
             memory(root)
-        return result
+        return np.concatenate([result, cells], 1) if return_state else result
 
     return [run(*forest) for forest in _forests(nodes, parents, edge_set)]
 
@@ -273,22 +294,40 @@ def reshape(x, shape):
     return result
 
 
-def _cut(rows, like):
-    return rows if like is None else [y[: len(z)] for y, z in zip(rows, like, strict=True)]
-
-
-def sequence_conv_transpose(x, filter, like=None, strides=1, dilation=1):
-    before, rows = max((len(filter) - 1) * dilation + 1 - strides, 0) // 2, []
-    for row in x:
-        rows.append(np.zeros((len(row) * strides, filter.shape[1])))
+def sequence_conv_transpose(
+    x,
+    filter,
+    like=None,
+    strides=1,
+    dilation=1,
+    padding="same",
+    output_padding=0,
+    initial_state=None,
+):
+    span, rows = (len(filter) - 1) * dilation + 1, []
+    for i, row in enumerate(x):
+        first, length = 0, len(row) * strides
+        if padding == "same":
+            first = max(span - strides, 0) // 2
+        elif padding == "valid":
+            length += max(span - strides, 0)
+        elif padding != "causal":
+            first, length = padding, (len(row) - 1) * strides + span - 2 * padding + output_padding
+        length = len(like[i]) if like is not None else max(length, 0) if len(row) else 0
+        if initial_state is not None:
+            first, row = len(initial_state[i]) * strides, np.concatenate([initial_state[i], row])
+        rows.append(np.zeros((length, filter.shape[1])))
         for t, k in np.ndindex(len(row), len(filter)):
-            if 0 <= (j := t * strides + k * dilation - before) < len(rows[-1]):
+            if 0 <= (j := t * strides + k * dilation - first) < length:
                 rows[-1][j] += filter[k] @ row[t]
-    return _cut(rows, like)
+    return rows
 
 
 def sequence_up_sampling(x, size=2, like=None):
-    return _cut([np.repeat(row, size, 0) for row in x], like)
+    rows = [np.repeat(row, size, 0) for row in x]
+    if like is None:
+        return rows
+    return [y[: len(z)] for y, z in zip(sequence_pad(rows, (0, size - 1)), like, strict=True)]
 
 
 def sequence_pad(x, padding=1):
@@ -308,7 +347,21 @@ def sequence_gather(x, indices):
     return [row[picks] for row, picks in zip(rows, indices, strict=True)]
 
 
-def sequence_nest(x, ids):
+def sequence_nest(x, ids, like=None):
     """The innermost rows, in order."""
-    pairs = zip(x, ids, strict=True)
-    return [row[own == i] for row, own in pairs for i in range(own.max(initial=-1) + 1)]
+    counts = [own.max(initial=-1) + 1 for own in ids] if like is None else map(len, like)
+    return [row[own == i] for row, own, n in zip(x, ids, counts, strict=True) for i in range(n)]
+
+
+def sequence_unnest(x):
+    return [np.concatenate([x[0][0][:0], *rows]) for rows in x]
+
+
+def ctc_loss(labels, logits, blank):
+    """One row's loss, as a sum over every way to give each frame a class."""
+    chances = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    total = 0
+    for path in itertools.product(range(logits.shape[1]), repeat=len(logits)):
+        if [x for x, _ in itertools.groupby(path) if x != blank] == list(labels):
+            total += np.prod([chances[t, x] for t, x in enumerate(path)])
+    return -np.log(total)

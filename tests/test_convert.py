@@ -37,6 +37,7 @@ from tfops.layers import (
     SequencePositions,
     SequenceSoftmax,
     SequenceTopK,
+    SequenceUnnest,
     SequenceUpSampling,
     SequenceWindowPool,
     ShuffleChannel,
@@ -110,6 +111,18 @@ CASES = {
         [SEQUENCES],
     ),
     "up_cut": (lambda: [SequenceConvTranspose(3, 3, 2)], [SEQUENCES, rows([5, 0, 8], 1)]),
+    "pytorch": (
+        lambda: [
+            SequenceConv(3, 2, strides=2, padding=2),
+            SequenceConvTranspose(2, 5, 2, padding=3, output_padding=1),
+        ],
+        [SEQUENCES],
+    ),
+    "up_longer": (lambda: [SequenceUpSampling()], [SEQUENCES, rows([7, 1, 2], 1)]),
+    "unnest": (
+        lambda: [lambda x: SequenceNest()([*x, x[0]]), SequenceSoftmax(), SequenceUnnest()],
+        [SEQUENCES, tf.ragged.constant([[0, -1, 1], [], [0, 0, 1, 1]])],
+    ),
     "gather": (lambda: [SequenceGather()], [SEQUENCES, PARENTS]),
     "nest": (
         lambda: [SequenceNest(), SequencePool()],
@@ -126,6 +139,10 @@ CASES = {
     "tree_coding": (lambda: [TreeCoding(bias_initializer="ones")], [SEQUENCES, PARENTS]),
     "tree_lstm": (lambda: [TreeLSTM(3)], [rows([300, 0, 600], 4), WIDE_AND_DEEP]),
     "tree_lstm_n_ary": (lambda: [TreeLSTM(3, branching=2)], [SEQUENCES, PARENTS]),
+    "tree_lstm_cells": (
+        lambda: [TreeLSTM(3, return_state=True), L.Subtract()],
+        [SEQUENCES, PARENTS],
+    ),
     "tree_parts": (lambda: [TreePool("three_way", top_fraction=0.3)], [SEQUENCES, PARENTS]),
     "tree_root": (lambda: [TreePool("root")], [tf.constant(normal(3, 4, 4)), EDGES]),
     "tree_parent": (lambda: [TreeParent()], [SEQUENCES, PARENTS]),
@@ -180,6 +197,9 @@ REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cu
 SLOWEST = (
     "tree_coding",
     "tree_lstm_n_ary",
+    "tree_lstm_cells",
+    "pytorch",
+    "up_longer",
     "tree_root",
     "conv_pool",
     "tree_parts",

@@ -54,6 +54,12 @@ CASES = {
     "group_norm": on_rows(lambda: L.SequenceGroupNorm(2)),
     "gather": on_trees(L.SequenceGather),
     "nest": lambda x, parents: L.SequencePool()(L.SequenceNest()([x, L.SequencePositions()(x)])),
+    "unnest": lambda x, parents: L.SequenceUnnest()(
+        L.SequenceConv(4, 1)(L.SequenceNest()([x, L.SequencePositions()(x), x]))
+    ),
+    "pytorch": lambda x, parents: L.SequenceConvTranspose(4, 4, 2, padding=1, output_padding=1)(
+        L.SequenceConv(6, 4, strides=2, padding=2)(x)
+    ),
     "streaming": lambda x, parents: L.SequenceConv(4, 3, padding="causal", return_state=True)(x)[0],
     "softmax": on_rows(L.SequenceSoftmax),
     "expand": lambda x, parents: L.SequenceExpand()([L.SequencePool("first")(x), x]),

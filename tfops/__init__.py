@@ -4,6 +4,7 @@ from tfops import layers, raw, trees
 from tfops._batch_by_steps import batch_by_steps
 from tfops._check_rows import check_rows
 from tfops._core.mode import set_xla, without_xla
+from tfops._ctc_loss import CTCLoss
 from tfops._export import export_saved_model
 from tfops._jit import jit
 from tfops._losses import PerStepLoss, PerStepMetric
@@ -13,6 +14,7 @@ from tfops._transforms import add_spectral_norm, measure_spectral_norms, remove_
 __version__ = "0.3.0"
 
 __all__ = [
+    "CTCLoss",
     "PerStepLoss",
     "PerStepMetric",
     "add_spectral_norm",

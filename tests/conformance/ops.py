@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +21,7 @@ class Rows:
 
     values: np.ndarray
     splits: np.ndarray
+    outer: tuple = ()  # the splits of a level above
 
 
 def rows(lengths, *features):
@@ -94,7 +96,11 @@ class Call:
     def reference(self, *leaves):
         arrays = [np.asarray(x) for x in leaves]
         arrays = [x if x.dtype.kind == "i" else x.astype("float64") for x in arrays]
-        return self._apply(references, arrays, lambda x, splits: np.split(x, splits[1:-1]), np)
+
+        def make(x, splits):
+            return [x[a:b] for a, b in itertools.pairwise(splits)]
+
+        return self._apply(references, arrays, make, np)
 
     def flat_reference(self, *leaves):
         result = self.reference(*leaves)
@@ -103,7 +109,7 @@ class Call:
     def _apply(self, module, leaves, make_rows, arrays):
         leaves = iter(leaves)
         arguments = {
-            name: make_rows(next(leaves), next(leaves)) if isinstance(v, Rows) else next(leaves)
+            name: functools.reduce(make_rows, [next(leaves) for _ in _parts(v)])
             for name, v in self.arguments.items()
         }
         result = getattr(module, self.op)(**arguments, **self.options)
@@ -113,10 +119,8 @@ class Call:
         return weight + (tf.cast(sigma, weight.dtype) if arrays is tf else sigma) / 4
 
 
-def _parts(argument):
-    return (
-        [argument.values, argument.splits] if isinstance(argument, Rows) else [np.asarray(argument)]
-    )
+def _parts(x):
+    return [x.values, x.splits, *x.outer] if isinstance(x, Rows) else [np.asarray(x)]
 
 
 def _spectral(label, shape, dim, **options):
@@ -168,7 +172,10 @@ N_ARY = {**CHILD_SUM, "recurrent_kernel": normal(6, 12), "bias": normal(8)}
 SEQUENCES = {"x": rows([3, 0, 1, 4, 0], 2)}
 CONV_POOL = {"x": rows([3, 0, 4], 2), "filter": normal(6, 3), "bias": normal(3)}
 STREAM = {**SEQUENCES, "filter": normal(6, 3), "initial_state": normal(5, 4, 2)}
-UP, LIKE = {**SEQUENCES, "filter": normal(5, 3, 2)}, rows([7, 0, 3, 11, 0], 1)
+# With a stride of 3: cut a little, from no steps, the most, cut by more than a stride, and empty.
+UP, LIKE = {**SEQUENCES, "filter": normal(5, 3, 2)}, rows([7, 2, 5, 4, 0], 1)
+WORDS = {**SEQUENCES, "ids": id_rows([0, -1, 1], [], [-1], [1, 1, 3, -1], [])}
+NESTED = dataclasses.replace(SEQUENCES["x"], outer=(np.array([0, 3, 3, 5]),))
 NORM = {"x": rows([3, 0, 1, 4], 4), "gamma": normal(4), "beta": normal(4, seed=1)}
 
 
@@ -195,6 +202,7 @@ SAMPLES = [
     _conv("narrowing", 2, filters=1, context_start=-1),
     _conv("strided", 3, pad_rows=4, context_start=-1, context_stride=2, dilation=2),
     _conv("valid", 3, padding="valid"),
+    _conv("padded", 3, pad_rows=4, padding=2, context_stride=2),
     _conv("same", 3, padding="same", context_stride=2),
     _conv("grouped", 2, pad_rows=1, features=4, filters=6, context_stride=2, groups=2),
     _conv("narrow", 7, padding="same", context_stride=2),
@@ -215,6 +223,15 @@ SAMPLES = [
     Call("sequence_conv", "state", STREAM, {"padding": "causal", "dilation": 2}),
     Call("sequence_conv_transpose", "cut", {**UP, "like": LIKE}, {"strides": 3}, ("like",)),
     Call("sequence_conv_transpose", "dilated", UP, {"dilation": 2}),
+    Call(
+        "sequence_conv_transpose", "padded", UP, {"strides": 2, "padding": 1, "output_padding": 1}
+    ),
+    Call(
+        "sequence_conv_transpose",
+        "state",
+        {**UP, "initial_state": normal(5, 2, 2)},
+        {"strides": 2, "padding": "causal"},
+    ),
     Call("sequence_up_sampling", "cut", {**SEQUENCES, "like": LIKE}, {"size": 3}, ("like",)),
     Call("sequence_up_sampling", "whole", SEQUENCES),
     Call("sequence_pad", "uneven", SEQUENCES, {"padding": (2, 1)}),
@@ -224,11 +241,9 @@ SAMPLES = [
         "rows",
         {**SEQUENCES, "indices": id_rows([2, -1, 2, 0], [-1], [], [3], [])},
     ),
-    Call(
-        "sequence_nest",
-        "words",
-        {**SEQUENCES, "ids": id_rows([0, -1, 1], [], [-1], [1, 1, 3, -1], [])},
-    ),
+    Call("sequence_nest", "words", WORDS),
+    Call("sequence_nest", "like", {**WORDS, "like": rows([3, 1, 2, 4, 0])}, constants=("like",)),
+    Call("sequence_unnest", "rows", {"x": NESTED}),
     Call("sequence_expand", "rows", {"x": normal(5, 3), "y": SEQUENCES["x"]}, constants=("y",)),
     *(
         Call("sequence_pool", kind, SEQUENCES, {"pool_type": kind, "pad_value": -2.0})
@@ -250,11 +265,12 @@ SAMPLES = [
 # A sample whose backward pass differs from another's only in its indices or constants.
 REPEATS = {
     "spectral_norm": ("middle", "last", "axes", "tolerance"),
-    "sequence_conv": ("strided", "valid", "same", "widening"),
+    "sequence_conv": ("strided", "valid", "padded", "same", "widening"),
     "sequence_conv_pool": ("tanh",),
-    "sequence_conv_transpose": ("dilated",),
+    "sequence_conv_transpose": ("dilated", "padded", "state"),
     "sequence_up_sampling": ("cut",),
-    "sequence_nest": ("words",),
+    "sequence_nest": ("words", "like"),
+    "sequence_unnest": ("rows",),
     "sequence_pool": ("sum", "sqrt", "last"),
     "ragged_tree_conv": ("paper",),
     "tree_lstm": ("child_sum",),
@@ -315,6 +331,13 @@ BAD_ARGUMENTS = [
         r"`filter` must have shape \[size, filters, features",
         filter=normal(3, 2, 3),
     ),
+    bad(STATE, "start", r"here `context_start=-4`.*=-3", padding=None, context_start=-3),
+    bad("sequence_conv-valid", "negative", r"`padding` must be an integer from 0.*=-1", padding=-1),
+    bad(GROW, "negative", r"`padding` must be an integer from 0.*=-1", padding=-1),
+    bad(GROW, "more", r"below the stride or the dilation.*=3", padding=0, output_padding=3),
+    bad(GROW, "more-same", r"`output_padding` needs an integer `padding`.*same", output_padding=1),
+    bad(GROW, "not-causal", r"need `padding='causal'`.*'same'", return_state=True),
+    bad("sequence_unnest-rows", "flat", r"`x` must have nested ragged rows", x=SEQUENCES["x"]),
     bad(GROW, "dense", r"`like` must be a `tf.RaggedTensor`", TypeError, like=normal(5, 3)),
     bad("sequence_up_sampling-cut", "size", r"`size` must be an integer from 1", size=0),
     bad("sequence_pad-uneven", "negative", r"`padding` must be an integer from 0", padding=(1, -1)),
@@ -545,8 +568,15 @@ BAD_VALUES = [
     bad(
         GROW,
         "lengths",
-        r"`like` divided by 3.*row\W+3\W+has\W+4\W+steps.*9",
-        like=rows([7, 0, 3, 9, 0], 1),
+        r"`like` must be less than one stride of 3 longer.*row\W+3\W+has\W+15\W+steps.*14",
+        like=rows([7, 0, 3, 15, 0], 1),
+    ),
+    bad(STATE, "piece", r"multiple of the stride, 3.*row\W+2\W+has\W+1", context_stride=3),
+    bad(
+        "sequence_nest-like",
+        "beyond",
+        r"`ids` must be below.*row\W+3\W+has the id\W+3\W+and\W+3",
+        like=rows([3, 1, 2, 3, 0]),
     ),
     bad(GROW, "rows", r"`like` must have as many rows as `x`", like=rows([7, 0, 3, 11], 1)),
     bad(

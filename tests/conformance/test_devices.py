@@ -140,6 +140,8 @@ MODELS = {
         lambda: L.SequenceGroupNorm(2),
         lambda: L.SequenceConvTranspose(4, 3, 2),
         L.SequenceUpSampling,
+        conv(padding=2),
+        lambda: L.SequenceConvTranspose(4, 3, 2, padding=1),
     ),
     "reshape": chain(lambda: L.RaggedReshape((2, 2))),
     "trees": lambda: trees(keras.Input((None,), dtype="int32", ragged=True)),

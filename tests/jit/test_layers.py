@@ -55,6 +55,27 @@ def streamed(x):
     return L.SequenceConv(2, 3, padding="causal")(y, initial_state=state)
 
 
+def codec(x):
+    """Both kinds of state, on rows that a stride of 2 divides."""
+    x = L.SequenceUpSampling()(x)
+    for layer in (
+        L.SequenceConv(3, 5, strides=2, context_start=-3, return_state=True),
+        L.SequenceConvTranspose(2, 6, 3, padding="causal", return_state=True),
+    ):
+        x = layer(x, initial_state=layer(x)[1])[0]
+    return x
+
+
+def padded_as_in_pytorch(x):
+    up = L.SequenceConvTranspose(4, 5, 2, padding=1, output_padding=1)
+    return up(L.SequenceConv(3, 2, strides=2, padding=2)(x))
+
+
+def packed(x):
+    ids = keras.ops.floor_divide(L.SequencePositions()(x), 2)
+    return attend(x + L.SequenceUnnest()(L.SequenceConv(4, 2)(L.SequenceNest()([x, ids]))))
+
+
 def block():
     x = keras.Input((4,))
     y = K.BatchNormalization()(K.Lambda(lambda x: x * tf.sigmoid(x))(K.Dense(4)(x)))
@@ -95,6 +116,13 @@ FURTHER = [
     case("conv_max", lambda x: L.SequenceConvPool(3, 2, activation="gelu")(x)),
     case("slices", lambda x: x[:, 1:] - x[:, :-1]),
     case("state", streamed),
+    case("codec", codec),
+    case("nested_codec", codec, NESTED),
+    case("pytorch", padded_as_in_pytorch),
+    case("nested_pytorch", padded_as_in_pytorch, NESTED),
+    case("going_on", lambda x: x + L.SequenceUpSampling()([L.SequenceWindowPool(2)(x), x])),
+    case("packed", packed),
+    case("cells", lambda xs: K.Multiply()(L.TreeLSTM(3, return_state=True)(xs)), NODES, PARENTS),
     case("activations", lambda x: K.Activation("softmax")(K.Activation("swish")(x[..., :3]))),
     case("logarithm", logarithm),
     case("own_layer", lambda x: AttentionPool()(x)),
@@ -186,6 +214,7 @@ SLOWEST = {
     *("branches", "state", "padded_ids", "tree_coding", "transpose_like", "regularizer", "block"),
     *("spectral_ragged", "on_padded", "conv_grouped", "tree_parent", "tree_pool", "own_layer"),
     *("tree_root", "down_and_up", "spectral_operator", "spectral_gru", "padding_read", "valid"),
+    *("nested_codec", "nested_pytorch", "pytorch", "going_on", "packed", "cells"),
 }
 
 

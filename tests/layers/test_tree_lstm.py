@@ -41,23 +41,25 @@ def random_trees(lengths):
 
 
 @pytest.mark.usefixtures("op_by_op")
-@added(place=PLACES, branching=[None, 3])
-def test_values_and_gradients_equal_a_recursion(branching, place):
+@added(place=PLACES, branching=[None, 3], cells=[True, False])
+def test_values_and_gradients_equal_a_recursion(branching, place, cells):
     context, tracing = place
     lengths, n = [9, 0, 1, 520, 2], branching or 1
-    parents, upstream = random_trees(lengths), normal(532, 2, dtype="float64")
+    parents, upstream = random_trees(lengths), normal(532, 4 if cells else 2, dtype="float64")
+    options = {"branching": branching, "return_state": cells}
     shapes = [(532, 3), (3, 8), (2 * n, 2 * (n + 3)), (8,)]
     arrays = [normal(*shape, seed=1, dtype="float64") for shape in shapes]
 
     def run(x, *weights):
         with tf.GradientTape() as tape, context():
             tape.watch([x, *weights])
-            y = raw.tree_lstm(parents.with_values(x), parents, *weights, branching=branching).values
+            y = raw.tree_lstm(parents.with_values(x), parents, *weights, **options)
+            y = tf.concat([part.values for part in tf.nest.flatten(y)], 1)
         return y, tape.gradient(y, [x, *weights], tf.constant(upstream))
 
     def recursion(x, *weights):
         nodes = np.split(x, np.cumsum(lengths)[:-1])
-        return np.concatenate(references.tree_lstm(nodes, as_list(parents), *weights, branching))
+        return np.concatenate(references.tree_lstm(nodes, as_list(parents), *weights, **options))
 
     tensors = [tf.constant(x) for x in arrays]
     if tracing is not None:
@@ -83,6 +85,29 @@ def test_a_chain_gives_keras_lstm_from_the_leaf_to_the_root(options):
         assert_close(ours.bias, theirs.cell.bias, 0)
     ours.set_weights(theirs.get_weights())
     assert_close(ours([x, chain]), theirs(x))
+
+
+@pytest.mark.usefixtures("op_by_op")
+def test_the_roots_cell_is_that_of_keras_lstm():
+    x, chain = normal(2, 4, 3), np.tile([1, 2, 3, -1], (2, 1))
+    theirs, ours = keras.layers.LSTM(4, return_state=True), TreeLSTM(4, return_state=True)
+    inputs = [keras.Input((4, 3)), keras.Input((4,), dtype="int32")]
+    model = keras.Model(inputs, [TreePool("root")([y, inputs[1]]) for y in ours(inputs)])
+    theirs.build(x.shape), theirs.set_weights(ours.get_weights())
+    for pair in zip(
+        keras.Model.from_config(model.get_config()).outputs, model.outputs, strict=True
+    ):
+        assert pair[0].shape == pair[1].shape == (None, 4)
+    for pair in zip(model([x, chain]), theirs(x)[1:], strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.usefixtures("op_by_op")
+def test_padded_cells_have_the_mask():
+    layer, mask = TreeLSTM(2, return_state=True), tf.sequence_mask(RAGGED.row_lengths())
+    padded = layer([RAGGED.to_tensor(9.0), PARENTS.to_tensor(-1)], mask=[mask, None])
+    for found, wanted in zip(padded, layer([RAGGED, PARENTS]), strict=True):
+        assert_close(tf.ragged.boolean_mask(found, found._keras_mask), wanted)
 
 
 @pytest.mark.usefixtures("op_by_op")

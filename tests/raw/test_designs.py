@@ -26,6 +26,8 @@ WINDOWS = [
     {"context_length": 3, "context_start": -16, "dilation": 8},
     {"context_length": 4, "padding": "same", "dilation": 2},
     {"context_length": 3, "padding": "valid", "dilation": 3},
+    {"context_length": 10, "padding": 3, "context_stride": 5},
+    {"context_length": 3, "padding": 4, "dilation": 2},
     {"context_length": 6, "context_start": -1, "context_stride": 2},
 ]
 # The features, the filters and the groups.

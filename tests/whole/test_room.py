@@ -3,7 +3,6 @@
 These tests run op by op, where every index is checked. `test_compiling.py` compiles.
 """
 
-import contextlib
 import inspect
 from unittest import mock
 
@@ -14,7 +13,7 @@ import tensorflow as tf
 from keras import layers as K
 
 import tfops
-from tests.helpers import assert_close, normal
+from tests.helpers import as_under_xla, assert_close, normal
 from tfops import layers as L
 from tfops._core import mode
 from tfops._keras.private import with_mask
@@ -23,10 +22,6 @@ pytestmark = pytest.mark.usefixtures("op_by_op")
 HOLES = [[1, 0, 1, 1, 0, 1, 1], [0] * 7, [1] * 7, [0, 0, 0, 1, 0, 0, 0], [0, 1, 1, 0, 0, 0, 0]]
 MASKS = [np.array(HOLES, bool), np.ones((2, 7), bool), np.zeros((2, 7), bool)]
 EMPTY = [np.zeros((2, 0), bool), np.zeros((0, 7), bool)]
-
-
-def as_under_xla(on=True):
-    return mode.fixed(mode.Mode(False, False, inside_xla=True)) if on else contextlib.nullcontext()
 
 
 def scaled():
@@ -54,10 +49,13 @@ LAYERS = {
     "conv_strided": conv(9, 4, strides=3, activation="gelu"),
     "conv_narrowing": conv(1, 3, strides=2, padding="causal"),
     "conv_valid": conv(3, 2, padding="valid", dilation_rate=2, activation=K.PReLU()),
+    "conv_growing": conv(3, 2, strides=2, padding=3, padding_trainable=True),
     "conv_padding": conv(3, 3, strides=2, context_start=-2, padding_trainable=True),
     "depthwise": conv(4, 3, strides=2, groups=4),
     "conv_pool": lambda: L.SequenceConvPool(3, 2, strides=2, activation="gelu", pad_value=2.0),
     "transpose": lambda: L.SequenceConvTranspose(3, 3, 2),
+    "transpose_longer": lambda: L.SequenceConvTranspose(3, 6, 2, padding=1, output_padding=1),
+    "transpose_shorter": lambda: L.SequenceConvTranspose(3, 2, 2, padding=2),
     "transpose_in_place": lambda: L.SequenceConvTranspose(3, 2),
     "transpose_cut": lambda: L.SequenceConvTranspose(3, 4, 3),
     "up": lambda: L.SequenceUpSampling(3),
@@ -66,6 +64,9 @@ LAYERS = {
     "group_norm": lambda: L.SequenceGroupNorm(2),
     "gather": L.SequenceGather,
     "state": conv(3, 3, padding="causal", return_state=True),
+    "transpose_state": lambda: L.SequenceConvTranspose(
+        3, 5, 2, padding="causal", return_state=True
+    ),
     "spectral": lambda: L.SpectralNorm(L.SequenceConv(3, 2, strides=2)),
     "window_max": lambda: L.SequenceWindowPool(3, 2, "same"),
     "window_mean": lambda: L.SequenceWindowPool(3, 2, pool_type="mean"),
@@ -111,7 +112,7 @@ def results(name, layer, mask):
             inputs = [L.SequenceWindowPool(1, 3)(masked), masked]
         if name == "gather":
             inputs = [masked, with_mask(L.SequencePositions()(masked) - 1, tf.constant(mask))]
-        if name == "state":
+        if name in ("state", "transpose_state"):
             y, state = layer(inputs, initial_state=tf.tile(per_row[:, :, None], [1, 1, 4]))
             y += tf.reduce_sum(state[:, :1] + 2 * state[:, 1:], 2, keepdims=True)
         else:

@@ -12,7 +12,7 @@ from tfops._keras.step_layer import StepLayer, single
 from tfops._keras.steps import Steps
 from tfops._keras.stepwise import activates_steps_alone
 from tfops.raw._conv.conv import group_width
-from tfops.raw._windows import PADDINGS, check_window, place_window
+from tfops.raw._windows import check_padding, check_window, place_window
 
 _OBJECTS = (
     *("activation", "kernel_initializer", "bias_initializer"),
@@ -71,7 +71,7 @@ class ConvLayer(FilterLayer):
         kernel_size: int,
         *,
         strides: int,
-        padding: str,
+        padding: str | int,
         dilation_rate: int,
         groups: int,
         context_start: int | None,
@@ -82,7 +82,7 @@ class ConvLayer(FilterLayer):
         self.filters = checks.integer("filters", filters, 1)
         self._outputs = (self.filters,)
         self.groups = self.filters // group_width(groups, self.filters, "`filters`")
-        self.padding = checks.choice("padding", padding, PADDINGS)
+        self.padding = padding = check_padding(single(padding))
         sizes = map(single, (kernel_size, strides, dilation_rate))
         window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
         if context_start is not None and padding != "same":

@@ -95,12 +95,16 @@ class StepLayer(stored.Stored, BaseLayer):
         self.compute_output_shape(input_shape)
 
     def call(self, inputs: Any, mask: Any = None, training: bool | None = None) -> Any:
+        return self._run(inputs, mask, training)
+
+    def _run(self, inputs: Any, mask: Any, training: bool | None, **options: Any) -> Any:
+        """The `options` go to `_compute`."""
         with mode.for_layer(training):
             steps, others = self._read(inputs, mask)
             if self._checks_values:
                 self._refuse_xla(training, keras.tree.flatten(inputs)[0])
             with mode.with_room(steps.room):
-                return self._restore(self._compute(steps.rows, **others), steps)
+                return self._restore(self._compute(steps.rows, **others, **options), steps)
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         """The real steps, and any further arguments of `_compute`."""
@@ -146,9 +150,12 @@ class StepLayer(stored.Stored, BaseLayer):
 
     def compute_output_spec(
         self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> keras.KerasTensor:
-        shape, given = self.compute_output_shape(shapes_of(inputs)), keras.tree.flatten(inputs)
-        return keras.KerasTensor(shape, self._output_dtype(given[0]), ragged=self._ragged(*given))
+    ) -> Any:
+        shapes, given = self.compute_output_shape(shapes_of(inputs)), keras.tree.flatten(inputs)
+        dtype, ragged = self._output_dtype(given[0]), self._ragged(*given)
+        if isinstance(shapes, list):
+            return [keras.KerasTensor(shape, dtype, ragged=ragged) for shape in shapes]
+        return keras.KerasTensor(shapes, dtype, ragged=ragged)
 
     def _output_dtype(self, first: keras.KerasTensor) -> str:
         return first.dtype
@@ -184,7 +191,7 @@ class WindowLayer(StepLayer):
     _window: Any  # has `keeps_lengths` and `output_length`, as a `Window` does
 
     def _restore(self, outputs: tf.RaggedTensor, steps: Steps) -> Any:
-        if self._window.keeps_lengths:
+        if self._window.keeps_lengths or steps.are_like:
             return steps.restore(outputs.flat_values)
         if not steps.padded:
             return outputs
@@ -253,54 +260,31 @@ class PairLayer(StepLayer):
         return is_ragged(inputs[-1])
 
 
-class GrowingLayer(PairLayer):
-    """Makes each row of `x` `_factor` times as long, or on `[x, like]` as long as the other's.
-
-    In a padded batch with no `like`, the steps of rows that grow move to the front.
-    """
+class GrowingLayer(PairLayer, WindowLayer):
+    """Called on `x`, it is a `WindowLayer` whose rows grow. On `[x, like]`, it is a `PairLayer`."""
 
     _call_form = "x or [x, like]"
     _other_needs_mask = True
-    _factor: int
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
-        if keras.tree.is_nested(inputs):
-            return super()._read(inputs, mask)
-        return self._steps(inputs, mask), {}
+        if not keras.tree.is_nested(inputs):
+            return self._steps(inputs, mask), {}
+        steps, others = super()._read(inputs, mask)
+        steps.are_like = True
+        return steps, others
 
-    def _compute(self, rows: tf.RaggedTensor, x: tf.RaggedTensor | None = None) -> Any:
-        """The outputs, and whether they lie as the steps of `rows` do."""
-        if x is None:
-            return self._grow(rows, None), self._factor == 1
-        return self._grow(x, rows), True
+    def _compute(self, rows: tf.RaggedTensor, x: Any = None, **options: Any) -> Any:
+        return self._grow(*((rows, None) if x is None else (x, rows)), **options)
 
-    def _grow(self, x: tf.RaggedTensor, like: tf.RaggedTensor | None) -> tf.RaggedTensor:
+    def _grow(self, x: tf.RaggedTensor, like: tf.RaggedTensor | None) -> Any:
         raise NotImplementedError
 
-    def _restore(self, outputs: Any, steps: Steps) -> Any:
-        outputs, in_place = outputs
-        if in_place:
-            return steps.restore(outputs.flat_values)
-        if not steps.padded:
-            return outputs
-        mask = self._grown_mask(steps.inputs, steps.mask)
-        return with_logits(lambda x: pad_rows(x, mask), outputs.values)
-
-    def _grown_mask(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        return front_mask(inputs, mask, lambda length: length * self._factor)
-
-    def _grown(self, outer: Shape) -> Shape:
-        return (*outer[:-1], None if outer[-1] is None else outer[-1] * self._factor)
-
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        if keras.tree.is_nested(inputs):
-            return super().compute_mask(inputs, mask)
-        if mask is None or self._factor == 1:
-            return mask
-        return None if comes_later(inputs) or is_ragged(inputs) else self._grown_mask(inputs, mask)
+        base = PairLayer if keras.tree.is_nested(inputs) else WindowLayer
+        return base.compute_mask(self, inputs, mask)
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         if is_pair(input_shape):
             return super().compute_output_shape(input_shape)
         outer, step = split_shape(input_shape)
-        return (*self._grown(outer), *step)
+        return (*outer[:-1], self._output_steps(outer[-1]), *step)

@@ -22,6 +22,8 @@ class Steps:
     inside a function that XLA compiles, and always in `tfops.jit`. `room` is then true.
     """
 
+    are_like = False  # whether these are the steps of a `like`, on which the outputs lie
+
     def __init__(
         self, inputs: Any, mask: Any, keep_masked: bool = False, allow_room: bool = False
     ) -> None:

@@ -7,7 +7,7 @@ import keras
 from keras import layers
 
 from tfops._remove_padding.port import Port, Use, refuse
-from tfops.layers import SequenceConv, SequenceConvTranspose, SequencePad
+from tfops.layers import SequenceConv, SequenceConvTranspose
 from tfops.layers._sequence_pad import SequenceCrop
 
 _KINDS = ("initializer", "regularizer", "constraint")
@@ -70,29 +70,19 @@ def _depthwise(layer: Any, port: Port, features: int) -> list[keras.Layer]:
 
 
 def _transposed(layer: layers.Conv1DTranspose, port: Port, features: int) -> list[keras.Layer]:
-    """Any other padding is "same" on a row with zeros at its ends, and then cropped.
-
-    The full result has `(n - 1) * stride + span` steps. Each padding keeps a run of those.
-    """
+    """The full result has `(n - 1) * stride + span` steps. Each padding keeps a run of those."""
     names = ("filters", "kernel_size", "strides", "dilation_rate", *_OUTPUT)
-    [stride], [size], [dilation] = layer.strides, layer.kernel_size, layer.dilation_rate
+    [size], [dilation] = layer.kernel_size, layer.dilation_rate
     span, [extra] = (size - 1) * dilation + 1, keras.tree.flatten(layer.output_padding)
-    if layer.padding == "same" and extra is None:
-        new = SequenceConvTranspose(**_options(layer, port, names), **port.like(layer))
-        return [_filled(new, features, layer.kernel, layer.bias)]
-    # The run has `(n - 1) * stride + last` steps, from the place `start`.
-    last = span % 2 + extra if layer.padding == "same" else max(span, stride)
-    last = span + extra if layer.padding == "valid" and extra is not None else last
-    start, same_start = max(span - last, 0) // 2, max(span - stride, 0) // 2
-    zeros = span // stride + 1
-    before = zeros * stride + start - same_start
-    cropping = (before, (2 * zeros + 1) * stride - last - before)
-    new = SequenceConvTranspose(**_options(layer, port, names), **port.like(layer, "transpose"))
-    return [
-        SequencePad(zeros, **port.like(layer, "pad")),
-        _filled(new, features, layer.kernel, layer.bias),
-        SequenceCrop(cropping, **port.like(layer)),
-    ]
+    padding, more = layer.padding, 0
+    if extra is not None:  # the run has `(n - 1) * stride + last` steps
+        last = (span % 2 if layer.padding == "same" else span) + extra
+        padding = max(span - last, 0) // 2
+        more = last - span + 2 * padding  # which is -1 if the end loses more than the start
+    options = _options(layer, port, names) | port.like(layer, "transpose" if more < 0 else "")
+    new = SequenceConvTranspose(padding=padding, output_padding=max(more, 0), **options)
+    cropping = [SequenceCrop((0, 1), **port.like(layer))] if more < 0 else []
+    return [_filled(new, features, layer.kernel, layer.bias), *cropping]
 
 
 MAKERS = {

@@ -9,7 +9,7 @@ from tfops.layers._sequence_conv_transpose import SequenceConvTranspose
 from tfops.layers._sequence_expand import SequenceExpand
 from tfops.layers._sequence_gather import SequenceGather
 from tfops.layers._sequence_group_norm import SequenceGroupNorm
-from tfops.layers._sequence_nest import SequenceNest
+from tfops.layers._sequence_nest import SequenceNest, SequenceUnnest
 from tfops.layers._sequence_pad import SequencePad
 from tfops.layers._sequence_pool import SequencePool
 from tfops.layers._sequence_positions import SequencePositions
@@ -43,6 +43,7 @@ __all__ = [
     "SequencePositions",
     "SequenceSoftmax",
     "SequenceTopK",
+    "SequenceUnnest",
     "SequenceUpSampling",
     "SequenceWindowPool",
     "ShuffleChannel",

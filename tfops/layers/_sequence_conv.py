@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import keras
+import tensorflow as tf
 
 from tfops import raw
-from tfops._core import mode
 from tfops._keras.base import register
 from tfops._keras.filter_layer import ConvLayer
-from tfops._keras.private import masks_of
-from tfops._keras.shapes import Shape, is_nested, is_ragged
+from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import WindowLayer
+from tfops._keras.streaming_layer import StreamingLayer
 from tfops.raw._conv.conv import check_streams
 
 
 @register
-class SequenceConv(ConvLayer, WindowLayer):
+class SequenceConv(StreamingLayer, ConvLayer, WindowLayer):
     """`Conv1D` applied to each row alone, with the same kernel.
 
     Args:
@@ -23,7 +22,8 @@ class SequenceConv(ConvLayer, WindowLayer):
         kernel_size: The number of steps in a window.
         strides: The distance between windows.
         padding: `"same"`, `"causal"` or `"valid"`, under which a row shorter than the window
-            becomes empty.
+            becomes empty. An integer is PyTorch's: `"valid"`, after that many zeros at each end. An
+            empty row stays empty.
         dilation_rate: The distance between the steps of a window.
         groups: The number of groups to split the features and the filters into, as in `Conv1D`.
             With one group for each feature, the convolution is depthwise.
@@ -32,15 +32,17 @@ class SequenceConv(ConvLayer, WindowLayer):
         padding_trainable: Whether to read a third weight, `padding_data`, outside each row in
             place of zeros.
         return_state: Whether to give `[outputs, state]`, for streaming. The state is dense,
-            `[rows, (kernel_size - 1) * dilation_rate, features]`: each row's last inputs, oldest
-            first. Pass it to the next call as `initial_state`. Both need `padding="causal"` and a
-            stride of 1.
+            `[rows, steps, features]`: each row's last inputs, oldest first, as far as the window
+            reaches back. Pass it to the next call as `initial_state`, where each length must be a
+            multiple of `strides`. With `span = (kernel_size - 1) * dilation_rate + 1`, a state
+            needs `padding="causal"`, and then has `span - 1` steps, or
+            `context_start=strides - span`, and then has `span - strides`.
         activation, use_bias, and the initializers, regularizers and constraints: As for `Conv1D`.
 
     Shapes:
         Ragged `[rows, (steps), features]` gives ragged `[rows, (new steps), filters]`, and rows may
         be nested. Padded input gives padded output and a mask. Real steps stay in their places,
-        unless the rows shrink, when they move to the front. The kernel is
+        unless the lengths change, when they move to the front. The kernel is
         `[kernel_size, features / groups, filters]`.
 
     >>> x = tf.RaggedTensor.from_row_lengths(tf.ones([7, 8]), [5, 0, 2])
@@ -57,7 +59,7 @@ class SequenceConv(ConvLayer, WindowLayer):
         kernel_size: int,
         *,
         strides: int = 1,
-        padding: str = "same",
+        padding: str | int = "same",
         dilation_rate: int = 1,
         groups: int = 1,
         context_start: int | None = None,
@@ -94,42 +96,18 @@ class SequenceConv(ConvLayer, WindowLayer):
             bias_constraint=bias_constraint,
             **kwargs,
         )
-        self.return_state = bool(return_state)
-        if return_state:
-            check_streams(self.padding, self.strides)
-            self._has_steps = (True, False)
+        self._keep_state(return_state, self._window.up)
 
-    def call(
-        self, inputs: Any, mask: Any = None, training: bool | None = None, initial_state: Any = None
-    ) -> Any:
-        if initial_state is not None:  # beside a second tensor, Keras passes no mask
-            [mask] = masks_of(inputs, [mask])
-        with mode.for_layer(training):
-            steps, _ = self._read(inputs, mask)
-            options: Any = {"initial_state": initial_state, "return_state": self.return_state}
-            with mode.with_room(steps.room):
-                found = raw.sequence_conv(steps.rows, **self._convolution(inputs.dtype), **options)
-                rows, state = found if self.return_state else (found, None)
-                outputs = self._restore(self._activate(rows), steps)
-            return [outputs, state] if self.return_state else outputs
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.strides > 1 and kwargs.get("initial_state") is not None:
+            self._checks_values, self.supports_jit = True, False
+        return super().__call__(*args, **kwargs)
 
-    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return [mask, None] if self.return_state else super().compute_mask(inputs, mask)
+    def _check_streams(self) -> None:
+        check_streams(self._window, self.padding if self.context_start is None else None)
 
-    def compute_output_shape(self, input_shape: Shape) -> Any:
-        *outer, steps, features = input_shape
-        shape = (*outer, self._output_steps(steps), *self._activated(self._outputs).shape[1:])
-        return [shape, (*outer, self._window.up, features)] if self.return_state else shape
+    def _compute(self, rows: tf.RaggedTensor, **state: Any) -> Any:
+        return raw.sequence_conv(rows, **self._convolution(rows.dtype), **state)
 
-    def compute_output_spec(
-        self, inputs: Any, mask: Any = None, training: bool | None = None, initial_state: Any = None
-    ) -> Any:
-        if initial_state is not None:
-            check_streams(self.padding, self.strides)
-        if not self.return_state:
-            return super().compute_output_spec(inputs)
-        shape, state = self.compute_output_shape(inputs.shape)
-        return [
-            keras.KerasTensor(shape, self._output_dtype(inputs), ragged=is_ragged(inputs)),
-            keras.KerasTensor(state, inputs.dtype, ragged=is_nested(inputs)),
-        ]
+    def _output_rows(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-2], self._output_steps(input_shape[-2]))

@@ -43,7 +43,7 @@ class SequenceConvPool(RowLayer, ConvLayer):
         kernel_size: int,
         *,
         strides: int = 1,
-        padding: str = "same",
+        padding: str | int = "same",
         dilation_rate: int = 1,
         groups: int = 1,
         context_start: int | None = None,

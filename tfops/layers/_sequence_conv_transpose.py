@@ -7,28 +7,42 @@ import tensorflow as tf
 from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
-from tfops._keras.filter_layer import FilterLayer
 from tfops._keras.shapes import Shape
 from tfops._keras.step_layer import GrowingLayer, is_pair, single
-from tfops.raw._windows import check_window
+from tfops._keras.streaming_layer import StreamingLayer
+from tfops.raw._conv.transpose import check_streams, growth_of, steps_back
+from tfops.raw._windows import check_padding, check_window
 
 
 @register
-class SequenceConvTranspose(FilterLayer, GrowingLayer):
-    """`Conv1DTranspose(padding="same")` applied to each row alone, with the same weights.
+class SequenceConvTranspose(StreamingLayer, GrowingLayer):
+    """`Conv1DTranspose` applied to each row alone, with the same weights.
 
-    Called on `[x, like]`, it cuts each row at its end to the length of `like`'s, as a skip
-    connection needs. That length, divided by `strides` and rounded up, must be the length in `x`.
+    With `span = (kernel_size - 1) * dilation_rate + 1`, a row of `n` steps reaches
+    `(n - 1) * strides + span` places: the full result. `padding` says which of them are kept. An
+    empty row stays empty.
+
+    Called on `[x, like]`, it gives each row the length of `like`'s, as a skip connection needs. A
+    shorter length cuts the row's end. A longer one goes on, with the bias, as PyTorch's
+    `output_size` does. The most is `strides - 1` more than `n * strides`, or than the length under
+    `padding` if that is greater.
 
     Args:
         filters: The number of output features.
         kernel_size: The number of outputs that each input step reaches.
         strides: How many times longer each row becomes.
-        dilation_rate: The distance between those outputs.
+        padding: `"same"` and `"valid"` are Keras's. `"same"` keeps the middle `n * strides` places,
+            and `"causal"` the first. An integer is PyTorch's, and drops that many at each end.
+        output_padding: With an integer `padding`, how many more places to keep at the end. It must
+            be below `strides` or `dilation_rate`.
+        dilation_rate: The distance between the outputs that a step reaches.
+        return_state: Whether to give `[outputs, state]`, for streaming. The state is dense,
+            `[rows, (span - 1) // strides, features]`: each row's last inputs, oldest first. Pass it
+            to the next call as `initial_state`. Both need `padding="causal"`.
         activation, use_bias, and the initializers, regularizers and constraints: As for `Conv1D`.
 
     Shapes:
-        Ragged, nested or padded `[rows, steps, features]` gives `[rows, steps * strides, filters]`.
+        Ragged, nested or padded `[rows, steps, features]` gives `[rows, new steps, filters]`.
         With `like`, the result has its form, steps and mask. The kernel is
         `[kernel_size, filters, features]`.
 
@@ -38,7 +52,10 @@ class SequenceConvTranspose(FilterLayer, GrowingLayer):
     array([5, 0, 2])
     """
 
-    _arguments = ("filters", "kernel_size", "strides", "dilation_rate", "use_bias")
+    _arguments = (
+        *("filters", "kernel_size", "strides", "padding", "output_padding", "dilation_rate"),
+        *("return_state", "use_bias"),
+    )
     _output_axes = (1,)
 
     def __init__(
@@ -47,7 +64,10 @@ class SequenceConvTranspose(FilterLayer, GrowingLayer):
         kernel_size: int,
         strides: int = 1,
         *,
+        padding: str | int = "same",
+        output_padding: int = 0,
         dilation_rate: int = 1,
+        return_state: bool = False,
         activation: Any = None,
         use_bias: bool = True,
         kernel_initializer: Any = "glorot_uniform",
@@ -76,7 +96,13 @@ class SequenceConvTranspose(FilterLayer, GrowingLayer):
         sizes = map(single, (kernel_size, strides, dilation_rate))
         window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
         self.kernel_size, self.dilation_rate = window.size, window.dilation
-        self.strides = self._factor = window.stride
+        self.strides, self.padding = window.stride, check_padding(single(padding))
+        self.output_padding = checks.integer("output_padding", single(output_padding), 0)
+        self._window = growth_of(window, self.padding, self.output_padding)
+        self._keep_state(return_state, steps_back(window))
+
+    def _check_streams(self) -> None:
+        check_streams(self.padding)
 
     def build(self, input_shape: Any) -> None:
         self.compute_output_shape(input_shape)
@@ -84,13 +110,18 @@ class SequenceConvTranspose(FilterLayer, GrowingLayer):
         shape = (self.kernel_size, self.filters, features)
         self._add_kernel_and_bias(shape, self.kernel_initializer)
 
-    def _grow(self, x: tf.RaggedTensor, like: tf.RaggedTensor | None) -> tf.RaggedTensor:
+    def _grow(self, x: tf.RaggedTensor, like: tf.RaggedTensor | None, **state: Any) -> Any:
         self._features(x.shape, self.kernel.shape[2])
-        y = raw.sequence_conv_transpose(
-            x, self.kernel, like, strides=self.strides, dilation=self.dilation_rate
+        return raw.sequence_conv_transpose(
+            x,
+            self.kernel,
+            like,
+            strides=self.strides,
+            dilation=self.dilation_rate,
+            padding=self.padding,
+            output_padding=self.output_padding,
+            **state,
         )
-        return self._activate(y)
 
-    def compute_output_shape(self, input_shape: Any) -> Shape:
-        outer = super().compute_output_shape(input_shape)[:-1]
-        return (*outer, *self._activated(self._outputs).shape[1:])
+    def _output_rows(self, input_shape: Any) -> Shape:
+        return GrowingLayer.compute_output_shape(self, input_shape)[:-1]

@@ -5,15 +5,17 @@ from typing import Any
 import tensorflow as tf
 
 from tfops import raw
-from tfops._core import checks
 from tfops._keras.base import register
 from tfops._keras.step_layer import GrowingLayer, single
-from tfops.raw._windows import MAX_REACH
+from tfops.raw._sequence_up_sampling import repeating
 
 
 @register
 class SequenceUpSampling(GrowingLayer):
     """`UpSampling1D` applied to each row alone.
+
+    Called on `[x, like]`, it gives each row the length of `like`'s. A shorter length cuts the row's
+    end, and a longer one adds zeros, at most `size - 1` of them.
 
     Args:
         size: How many times each step is repeated.
@@ -29,7 +31,8 @@ class SequenceUpSampling(GrowingLayer):
 
     def __init__(self, size: int = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.size = self._factor = checks.integer("size", single(size), 1, MAX_REACH)
+        self._window = repeating(single(size))
+        self.size = self._window.window.size
 
     def _grow(self, x: tf.RaggedTensor, like: tf.RaggedTensor | None) -> tf.RaggedTensor:
         return raw.sequence_up_sampling(x, self.size, like)

@@ -9,6 +9,7 @@ from tfops import raw
 from tfops._core import checks
 from tfops._keras.base import register
 from tfops._keras.shapes import Shape
+from tfops._keras.steps import Steps
 from tfops._keras.tree_layer import TreeLayer
 
 
@@ -24,26 +25,28 @@ class TreeLSTM(TreeLayer):
         branching: None gives the child-sum form, for any number of children in any order. Its
             weights are those of `keras.layers.LSTM`, which it equals on a chain. A number gives the
             N-ary form, with weights for each position of a child. More children are then an error.
+        return_state: Whether to give `[h, c]`: the output and the cell, both for every node.
         validate: Whether to raise on a malformed tree.
         use_bias, unit_forget_bias, and the initializers, regularizers and constraints: As for
             `keras.layers.LSTM`.
 
     Shapes:
         Nodes `[rows, nodes, features]` and their links, as `TreeConv` takes them, give
-        `[rows, nodes, units]`.
+        `[rows, nodes, units]`, or two of those.
 
     >>> nodes = tf.RaggedTensor.from_row_lengths(tf.ones([4, 8]), [3, 1])
     >>> tfops.layers.TreeLSTM(5)([nodes, tf.ragged.constant([[-1, 0, 0], [-1]])]).shape
     TensorShape([2, None, 5])
     """
 
-    _arguments = ("units", "branching", "validate", "use_bias", "unit_forget_bias")
+    _arguments = ("units", "branching", "return_state", "validate", "use_bias", "unit_forget_bias")
 
     def __init__(
         self,
         units: int,
         *,
         branching: int | None = None,
+        return_state: bool = False,
         validate: bool = True,
         use_bias: bool = True,
         unit_forget_bias: bool = True,
@@ -62,6 +65,8 @@ class TreeLSTM(TreeLayer):
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
         self.units = checks.integer("units", units, 1)
         self.branching = None if branching is None else checks.integer("branching", branching, 1)
+        self.return_state = bool(return_state)
+        self._has_steps = (True, True) if return_state else (True,)
         self.validate = validate
         self.use_bias = use_bias
         self.unit_forget_bias = unit_forget_bias
@@ -93,7 +98,7 @@ class TreeLSTM(TreeLayer):
         i, f, c, o = tf.split(bias, 4)
         return tf.concat([i, tf.ones_like(f), c, o], 0)
 
-    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> tf.RaggedTensor:
+    def _compute(self, rows: tf.RaggedTensor, **links: Any) -> Any:
         return raw.tree_lstm(
             rows,
             kernel=self.kernel,
@@ -101,8 +106,17 @@ class TreeLSTM(TreeLayer):
             bias=self.bias,
             branching=self.branching,
             validate=self.validate,
+            return_state=self.return_state,
             **links,
         )
 
-    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
-        return (*super().compute_output_shape(input_shape)[:2], self.units)
+    def _restore(self, outputs: Any, steps: Steps) -> Any:
+        return tf.nest.map_structure(lambda y: steps.restore(y.flat_values), outputs)
+
+    def compute_mask(self, inputs: Sequence[Any], mask: Any = None) -> Any:
+        mask = super().compute_mask(inputs, mask)
+        return [mask, mask] if self.return_state else mask
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Any:
+        shape = (*super().compute_output_shape(input_shape)[:2], self.units)
+        return [shape, shape] if self.return_state else shape

@@ -6,7 +6,7 @@ from tfops.raw._reshape import reshape
 from tfops.raw._sequence_expand import sequence_expand, sequence_positions
 from tfops.raw._sequence_gather import sequence_gather
 from tfops.raw._sequence_group_norm import sequence_group_norm
-from tfops.raw._sequence_nest import sequence_nest
+from tfops.raw._sequence_nest import sequence_nest, sequence_unnest
 from tfops.raw._sequence_pad import sequence_pad
 from tfops.raw._sequence_pool import sequence_pool
 from tfops.raw._sequence_softmax import sequence_softmax
@@ -37,6 +37,7 @@ __all__ = [
     "sequence_positions",
     "sequence_softmax",
     "sequence_top_k",
+    "sequence_unnest",
     "sequence_up_sampling",
     "sequence_window_pool",
     "shuffle_channel",

@@ -78,8 +78,8 @@ def _least_gap(window: Window) -> int:
 
 def _longest_gap(window: Window) -> int:
     """The most cells that a row takes beyond its own steps."""
-    reach = max(window.up, window.span - 1 - _least_gap(window))
-    return reach * (window.rule != "valid") + window.stride - 1
+    beyond = 0 if window.rule == "valid" else window.span - 1 - _least_gap(window)
+    return max(window.up, beyond) + window.stride - 1
 
 
 def _cut(slots: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:

@@ -18,7 +18,7 @@ from tfops._core.rows import (
     splits_of,
     with_innermost,
 )
-from tfops.raw._windows import MAX_REACH
+from tfops.raw._windows import MAX_REACH, with_gain
 
 
 @ragged_op
@@ -82,12 +82,9 @@ def _moved(x: tf.Tensor, splits: tf.Tensor, rows: tf.Tensor, *, ends: Ends) -> A
 @on_host
 def _sources(splits: tf.Tensor, total: tf.Tensor, rows: tf.Tensor, ends: Ends) -> list[tf.Tensor]:
     """The step that each new slot reads, or `total` for a zero, and the new splits."""
-    old, gain = lengths_of(splits), ends.output_length(0)
-    most = tf.cast(total, tf.int64) + tf.size(old, tf.int64) * gain
-    message = f"`padding` must leave at most {checks.MAX_STEPS} steps in all. Received: {{}}"
-    old = checks.require(old, most <= checks.MAX_STEPS, message, most)
+    old, most = with_gain(lengths_of(splits), total, ends.output_length(0))
     new = tf.where(tf.range(tf.size(old)) < tf.cast(rows, tf.int32), ends.output_length(old), 0)
-    slots = slots_of(splits_of(new), tf.cast(most, tf.int32) if has_room() else tf.reduce_sum(new))
+    slots = slots_of(splits_of(new), most if has_room() else tf.reduce_sum(new))
     step = slots.step - ends.before
     inside = (step >= 0) & (step < take(old, slots.row))
     return [tf.where(inside, tf.gather(splits, slots.row) + step, total), splits_of(new)]

@@ -10,6 +10,7 @@ from tfops._core import checks
 from tfops._core.indexing import on_host, take
 from tfops._core.room import carry_longest, has_room
 from tfops._core.rows import (
+    Slots,
     innermost_splits,
     lengths_of,
     over_rows,
@@ -28,7 +29,8 @@ class Window:
     """Output `t` of a row reads the steps `t * stride + start + k * dilation`, for `k < size`.
 
     The rules "same" and "valid" are Conv1D's: the first centres the windows of each row, which with
-    a stride moves `start`, and the second drops the windows that overrun the row.
+    a stride moves `start`, and the second drops the windows that overrun the row. Under "valid", a
+    `start` below 0 is padding at both ends, which the windows may cover.
     """
 
     size: int
@@ -49,11 +51,16 @@ class Window:
     @property
     def down(self) -> int:
         """How far the window can reach after a row."""
-        return 0 if self.rule == "valid" else max(0, self.start + self.span - 1)
+        return self.up if self.rule == "valid" else max(0, self.start + self.span - 1)
+
+    @property
+    def gain(self) -> int:
+        """How many more outputs than steps a row would have with a stride of 1."""
+        return 2 * self.up - (self.span - 1) if self.rule == "valid" else 0
 
     @property
     def keeps_lengths(self) -> bool:
-        return self.stride == 1 and (self.rule != "valid" or self.size == 1)
+        return self.stride == 1 and self.gain == 0
 
     @property
     def reads_every_step(self) -> bool:
@@ -62,10 +69,7 @@ class Window:
 
     def output_length(self, length: Any) -> Any:
         """For an int or a tensor of lengths."""
-        if self.rule == "valid":
-            length = length - (self.span - 1)
-            length = tf.maximum(length, 0) if tf.is_tensor(length) else max(length, 0)
-        return (length + (self.stride - 1)) // self.stride
+        return (gained(length, self.gain) + (self.stride - 1)) // self.stride
 
     def starts(self, lengths: tf.Tensor) -> tf.Tensor:
         """`start` for each row."""
@@ -73,6 +77,26 @@ class Window:
             return tf.fill(tf.shape(lengths), self.start)
         covered = (self.output_length(lengths) - 1) * self.stride + self.span
         return -(tf.maximum(covered - lengths, 0) // 2)
+
+
+def gained(length: Any, gain: int) -> Any:
+    """An int or a tensor of lengths plus `gain`, but not below 0. An empty row stays empty."""
+    if gain == 0:
+        return length
+    if not tf.is_tensor(length):
+        return max(length + gain, 0) if length else 0
+    return tf.maximum(length + gain, 0) if gain < 0 else length + tf.minimum(length, 1) * gain
+
+
+def check_padding(padding: Any) -> str | int:
+    if not isinstance(padding, str):
+        return checks.integer("padding", padding, 0, MAX_REACH)
+    if padding not in PADDINGS:
+        raise ValueError(
+            f"`padding` must be one of {list(PADDINGS)}, or an integer. "
+            f"Received: padding={padding!r}"
+        )
+    return padding
 
 
 def check_window(names: tuple[str, str, str], size: Any, stride: Any, dilation: Any) -> Window:
@@ -83,11 +107,13 @@ def check_window(names: tuple[str, str, str], size: Any, stride: Any, dilation: 
 
 
 def place_window(window: Window, context_start: Any, padding: Any) -> Window:
-    """Move `window` to where Conv1D's `padding` puts it, or with none, to `context_start`."""
+    """Move `window` to where `padding` puts it, or with none, to `context_start`."""
     if padding is None:
         start = checks.integer("context_start", context_start, -MAX_REACH, MAX_REACH)
         return dataclasses.replace(window, start=start)
-    if checks.choice("padding", padding, PADDINGS) == "causal":
+    if isinstance(padding := check_padding(padding), int):
+        return dataclasses.replace(window, start=-padding, rule="valid")
+    if padding == "causal":
         return dataclasses.replace(window, start=1 - window.span)
     start = -((window.span - 1) // 2) if padding == "same" else 0
     return dataclasses.replace(window, start=start, rule=padding)
@@ -138,11 +164,21 @@ def output_sizes(
     splits: tf.Tensor, total: tf.Tensor, window: Window
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each row's number of outputs, and the slots of the result."""
-    lengths = window.output_length(lengths_of(splits))
+    lengths = lengths_of(splits)
+    if window.gain > 0:
+        lengths, total = with_gain(lengths, total, window.gain)
+    lengths = window.output_length(lengths)
     if not has_room():
         return lengths, tf.reduce_sum(lengths)
     # Each row may round up by one output.
     return lengths, tf.minimum(total // window.stride + tf.size(lengths), total)
+
+
+def with_gain(lengths: tf.Tensor, total: tf.Tensor, gain: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `lengths`, once each can `gain` that many steps, and the `total` if they all do."""
+    most = tf.cast(total, tf.int64) + tf.size(lengths, tf.int64) * gain
+    message = f"`padding` must leave at most {checks.MAX_STEPS} steps in all. Received: {{}}"
+    return checks.require(lengths, most <= checks.MAX_STEPS, message, most), tf.cast(most, tf.int32)
 
 
 def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:
@@ -150,10 +186,10 @@ def reads_of_outputs(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Rea
     if window.keeps_lengths:
         slots = slots_of(splits, total)
         return Reads(slots.step + window.start, slots.begin, slots.length)
-    lengths, (out_lengths, slots) = lengths_of(splits), output_sizes(splits, total, window)
-    outputs = slots_of(splits_of(out_lengths), slots)
-    anchor = outputs.step * window.stride + take(window.starts(lengths), outputs.row)
-    return Reads(anchor, tf.gather(splits, outputs.row), take(lengths, outputs.row))
+    out_lengths, count = output_sizes(splits, total, window)
+    outputs = slots_of(splits_of(out_lengths), count)
+    start = _start_of(outputs, splits, window)
+    return reads_in(splits, outputs, outputs.step * window.stride + start)
 
 
 def reads_of_steps(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads:
@@ -161,9 +197,16 @@ def reads_of_steps(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Reads
     slots = slots_of(splits, total)
     if window.keeps_lengths:
         return Reads(slots.step - window.start, slots.begin, slots.length)
-    lengths, (out_lengths, _) = lengths_of(splits), output_sizes(splits, total, window)
-    return Reads(
-        slots.step - take(window.starts(lengths), slots.row),
-        tf.gather(splits_of(out_lengths), slots.row),
-        take(out_lengths, slots.row),
-    )
+    out_splits = splits_of(output_sizes(splits, total, window)[0])
+    return reads_in(out_splits, slots, slots.step - _start_of(slots, splits, window))
+
+
+def reads_in(splits: tf.Tensor, slots: Slots, anchor: tf.Tensor) -> Reads:
+    """Each of the `slots` reads from its `anchor`, in the same row of another batch's `splits`."""
+    return Reads(anchor, tf.gather(splits, slots.row), take(lengths_of(splits), slots.row))
+
+
+def _start_of(slots: Slots, splits: tf.Tensor, window: Window) -> Any:
+    if window.rule != "same":
+        return window.start
+    return take(window.starts(lengths_of(splits)), slots.row)

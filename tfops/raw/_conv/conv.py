@@ -10,17 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfops._core import checks, mode
-from tfops._core.indexing import on_host, resized, take
-from tfops._core.op import one_call
-from tfops._core.packing import pick
-from tfops._core.room import has_room, ragged_op
-from tfops._core.rows import (
-    checked_splits,
-    innermost_splits,
-    outer_rows,
-    slots_of,
-    with_innermost,
-)
+from tfops._core.room import ragged_op
 from tfops._core.sums import activated
 from tfops.raw import _column as column
 from tfops.raw._conv import shifted
@@ -28,6 +18,7 @@ from tfops.raw._conv.gathered import BY_OUTPUTS, BY_STEPS
 from tfops.raw._conv.lean import LEAN
 from tfops.raw._conv.native import in_column
 from tfops.raw._conv.sparse import skipping_zeros
+from tfops.raw._conv.stream import continued, last_steps, trimmed
 from tfops.raw._sequence_pool import sequence_pool
 from tfops.raw._windows import Window, check_window, over_windows, place_window
 
@@ -44,7 +35,7 @@ def sequence_conv(
     context_start: int = 0,
     context_stride: int = 1,
     dilation: int = 1,
-    padding: str | None = None,
+    padding: str | int | None = None,
     groups: int = 1,
     initial_state: Any = None,
     return_state: bool = False,
@@ -61,22 +52,25 @@ def sequence_conv(
             `up = max(0, -context_start)` and
             `down = max(0, context_start + (context_length - 1) * dilation)`. In a row of `n` steps,
             `j < 0` reads its row `up + j`, and `j >= n` its row `up + j - n`. With `padding`,
-            take `context_start` here as `-(span // 2)` if `"same"` and `-span` if `"causal"`, where
-            `span = (context_length - 1) * dilation`.
+            take `context_start` here as `-(reach // 2)` if `"same"` and `-reach` if `"causal"`,
+            where `reach = (context_length - 1) * dilation`. With an integer, both are `padding`.
         context_length: The number of steps in a window.
         context_start: The offset of a window's first step. Negative is the past.
         context_stride: The distance between windows.
         dilation: The distance between the steps of a window.
         padding: `"same"`, `"causal"` or `"valid"`, to place the windows as Keras's Conv1D does, in
-            place of `context_start`. `"valid"` drops the windows that overrun a row.
+            place of `context_start`. `"valid"` drops the windows that overrun a row. An integer is
+            PyTorch's: `"valid"`, after that many zeros at each end of a row that isn't empty.
         groups: The number of groups to split the features and the filters into. Each group of
             filters reads only its own group of features.
-        initial_state: `[rows, span, features]`: each row's last inputs, oldest first, to be read in
-            place of the padding. It needs `padding="causal"` and a stride of 1.
+        initial_state: `[rows, up, features]`: each row's last inputs, oldest first, to be read in
+            place of the padding. Each length must then be a multiple of the stride. It needs
+            `padding="causal"`, or `context_start = context_stride - reach - 1`.
         return_state: Whether to give `[outputs, state]`, for the next piece of each row.
 
     Returns:
-        `[rows, (ceil(steps / context_stride)), filters]`, or fewer steps with `"valid"`.
+        `[rows, (ceil(steps / context_stride)), filters]`. With an integer `padding`, or 0 for
+        `"valid"`, `steps + 2 * padding - reach` takes the place of `steps`.
 
     >>> x = tf.ragged.constant([[[1.0], [2.0], [3.0]], [[4.0]]], ragged_rank=1)
     >>> tfops.raw.sequence_conv(x, tf.ones([3, 1]), context_start=-1).to_list()
@@ -84,13 +78,21 @@ def sequence_conv(
     """
     sizes = (context_length, context_start, context_stride, dilation, padding, groups)
     x, weights, window = check_convolution(x, filter, padding_data, *sizes)
-    if initial_state is None and not return_state:
-        return convolve(x, *weights, window=window)
-    check_streams(padding, window.stride)
-    state = _state(x, initial_state, weights[1:], window.up)
-    y, state = convolve_on(x.flat_values, innermost_splits(x), weights[0], state, window=window)
-    y = x.with_flat_values(y)
-    return [y, with_innermost(x, state, None)] if return_state else y
+    if return_state or initial_state is not None:
+        check_streams(window, padding)
+    if initial_state is None:
+        y = convolve(x, *weights, window=window)
+        if not return_state:
+            return y
+        before = (
+            weights[1][: window.up] if weights[1:] else tf.zeros([window.up, x.shape[-1]], x.dtype)
+        )
+        return [y, last_steps(x, before)]
+    longer, state = continued(x, initial_state, window.up, window.stride)
+    fitting = dataclasses.replace(window, start=0, rule="valid") if window.up else window
+    y = convolve(longer, weights[0], window=fitting)
+    y = trimmed(y, x, 1, True) if window.keeps_lengths else y
+    return [y, state] if return_state else y
 
 
 @ragged_op
@@ -107,7 +109,7 @@ def sequence_conv_pool(
     context_start: int = 0,
     context_stride: int = 1,
     dilation: int = 1,
-    padding: str | None = None,
+    padding: str | int | None = None,
     groups: int = 1,
 ) -> tf.RaggedTensor | tf.Tensor:
     """`sequence_conv`, a bias, an activation and `sequence_pool`, with a faster backward pass.
@@ -239,64 +241,12 @@ def group_width(groups: Any, channels: int, what: str) -> int:
     return channels // int(groups)
 
 
-# A causal convolution that carries on from a state: the last inputs of each row.
-#
-# Each row's state is laid before its steps. The windows that fit in that are the causal ones, and
-# its end is the new state.
-
-
-def check_streams(padding: str | None, stride: int) -> None:
-    if padding != "causal" or stride != 1:
+def check_streams(window: Window, padding: str | int | None) -> None:
+    """`padding` is None if `context_start` has placed the window."""
+    start = window.stride - window.span
+    if padding != "causal" and (padding, window.start) != (None, start):
+        given = f"context_start={window.start}" if padding is None else f"padding={padding!r}"
         raise ValueError(
-            "`return_state` and `initial_state` need `padding='causal'` and a stride of 1. "
-            f"Received: padding={padding!r} and a stride of {stride}"
+            "`return_state` and `initial_state` need `padding='causal'`, or a window that ends "
+            f"where the next stride begins, here `context_start={start}`. Received: {given}"
         )
-
-
-@one_call(1, 1, 0, -2)
-def convolve_on(
-    x: tf.Tensor, splits: tf.Tensor, filter: tf.Tensor, state: tf.Tensor, *, window: Window
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The outputs and the new state. A `state` of rank 2 is that of every row."""
-    rows, total, (past, features) = tf.size(splits) - 1, tf.shape(x)[0], state.shape[-2:]
-    splits = checked_splits("x", total, splits)
-    if state.shape.rank == 3:
-        message = "`initial_state` must have an entry for each row. Received: {} for {} rows"
-        splits = checks.same_sizes(splits, tf.shape(state)[0], rows, message)
-    longer, sources, ends = _layout(splits, total, past, own_states=state.shape.rank == 3)
-    steps = pick(tf.concat([x, tf.reshape(state, [-1, features])], 0), sources)
-    valid = dataclasses.replace(window, start=0, rule="valid")
-    y = convolve_rows(steps, longer, filter, window=valid)
-    new_state = tf.reshape(pick(steps, ends), [rows, past, features])
-    return resized(y, total) if has_room() else y, new_state
-
-
-@on_host
-def _layout(splits: tf.Tensor, total: tf.Tensor, past: int, own_states: bool) -> list[tf.Tensor]:
-    """The longer rows' splits, where their steps come from, and the slots of the new state."""
-    rows = tf.size(splits) - 1
-    _, room = checks.batch_size("initial_state", rows, past)
-    longer = splits + tf.range(rows + 1) * room
-    slots = slots_of(longer, total + rows * room)
-    old = total + slots.step + (slots.row * past if own_states else 0)
-    sources = tf.where(slots.step < past, old, take(splits, slots.row) + slots.step - past)
-    if has_room():
-        sources = tf.where(slots.row < rows, sources, 0)
-    return [longer, sources, tf.reshape(longer[1:, None] + tf.range(-past, 0), [-1])]
-
-
-def _state(x: tf.RaggedTensor, given: Any, padding: list[tf.Tensor], span: int) -> tf.Tensor:
-    """The state of each innermost row, or with none `given`, the one that they all start from."""
-    shape = [span, x.shape[-1]]
-    if given is None:
-        return padding[0] if padding else tf.zeros(shape, x.dtype)
-    if x.ragged_rank > 1:
-        like = "the outer rows of `x`"
-        given = checks.same_steps("initial_state", given, outer_rows(x), like).flat_values
-    given = checks.weights("initial_state", given, x.dtype)
-    if given.shape.rank != 3 or given.shape[1:].as_list() != shape:
-        raise ValueError(
-            "`initial_state` must have shape [rows, (size - 1) * dilation, features], here "
-            f"[rows, {span}, {shape[1]}]. Received: shape {given.shape}"
-        )
-    return given

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfops._core.indexing import on_host, sum_or_drop, widened, with_filler
+from tfops._core.indexing import on_host, widened, with_filler
 from tfops._core.kernel import Gather
-from tfops._core.op import Op, Saving
+from tfops._core.op import Op
 from tfops._core.sums import CHUNK, few_sums
 from tfops.raw._conv import products
 from tfops.raw._windows import Reads, Window, reads_of_outputs, reads_of_steps
@@ -59,7 +59,7 @@ def _steps_backward(
     readers = _readers(splits, tf.shape(x)[0], outputs, window)
     received, back = Gather(g, readers), products.transposed(filter, groups)
     # Zero times an unread NaN would spoil the filter's gradient, so such a step is read as zeros.
-    steps = x if window.reads_every_step else _gathered(x, [], _own_if_read(readers, outputs))
+    steps = x if window.reads_every_step else _gathered(x, [], own_if_read(readers, outputs))
     d_back = products.to_filter(received, steps, back, groups)
     return [products.of_windows(received, back, groups), products.transposed(d_back, groups)]
 
@@ -68,32 +68,6 @@ def _steps_backward(
 BY_OUTPUTS = Op(_windows, _windows_backward)
 # The backward pass gathers `size * filters` gradients for each step.
 BY_STEPS = Op(_steps, _steps_backward)
-
-
-def _transposed(
-    x: tf.Tensor, filter: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, *, window: Window
-) -> Saving:
-    """What the backward passes above give a convolution's input, if `x` is the outputs' gradient.
-
-    `splits` and `total` describe that input.
-    """
-    read = _steps_read(splits, total, window, padded=False)
-    if window.stride == 1 and filter.shape[2] <= 2 * filter.shape[1]:
-        received = Gather(x, _readers(splits, total, tf.shape(x)[0], window))
-        return Saving(products.of_windows(received, products.transposed(filter, 1), 1), [read])
-    windows = tf.reshape(widened(products.to_windows(x, filter, 1)), [-1, filter.shape[1]])
-    sums = sum_or_drop(windows, on_host(tf.reshape)(read, [-1]), total)
-    return Saving(tf.cast(sums, x.dtype), [read])
-
-
-def _transposed_backward(
-    g: tf.Tensor, x: tf.Tensor, filter: tf.Tensor, *layout: tf.Tensor, window: Window
-) -> list[tf.Tensor]:
-    windows = _gathered(g, [], layout[-1])
-    return [products.of_windows(windows, filter, 1), products.to_filter(windows, x, filter, 1)]
-
-
-TRANSPOSED = Op(_transposed, _transposed_backward)
 
 
 def _groups(x: tf.Tensor, filter: tf.Tensor) -> int:
@@ -135,8 +109,11 @@ def _products_read(steps: tf.Tensor) -> tf.Tensor:
 
 @on_host
 def _readers(splits: tf.Tensor, total: tf.Tensor, outputs: tf.Tensor, window: Window) -> tf.Tensor:
+    return readers_of(reads_of_steps(splits, total, window), outputs, window)
+
+
+def readers_of(reads: Reads, outputs: tf.Tensor, window: Window) -> tf.Tensor:
     """`[steps, size]`: the output whose k-th tap reads each step, or `outputs` for none."""
-    reads = reads_of_steps(splits, total, window)
     steps = reads.steps(np.arange(window.size) * -window.dilation)
     if window.stride > 1:
         steps = tf.where(tf.equal(steps % window.stride, 0), steps // window.stride, -1)
@@ -144,7 +121,7 @@ def _readers(splits: tf.Tensor, total: tf.Tensor, outputs: tf.Tensor, window: Wi
 
 
 @on_host
-def _own_if_read(readers: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+def own_if_read(readers: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     """Each step's own index, or the number of steps if no output reads it."""
     total = tf.shape(readers)[0]
     return tf.where(tf.reduce_min(readers, 1) < outputs, tf.range(total), total)

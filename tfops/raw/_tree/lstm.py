@@ -25,7 +25,8 @@ def tree_lstm(
     branching: int | None = None,
     validate: bool = True,
     edge_set: Any = None,
-) -> tf.RaggedTensor:
+    return_state: bool = False,
+) -> Any:
     """Run an LSTM from the leaves up, as in Tai et al. (arXiv:1503.00075), and give each `h`.
 
     The weights hold the gates i, f, c and o side by side. With `W`, `U` and `b` for their parts:
@@ -46,9 +47,10 @@ def tree_lstm(
         bias: `[4 * units]`, or None.
         branching: None for the child-sum form, or the most children of a node in the N-ary form.
             More is an error, whatever `validate` says.
+        return_state: Whether to give `[h, c]`.
 
     Returns:
-        `[rows, (nodes), units]`.
+        `[rows, (nodes), units]`, or two of those.
 
     >>> nodes = tf.ragged.constant([[[0.0], [1.0], [1.0]]], ragged_rank=1)
     >>> parents, ones = tf.ragged.constant([[-1, 0, 0]]), tf.ones([1, 4])
@@ -70,20 +72,26 @@ def tree_lstm(
         recurrent_kernel,
         checks.shaped("bias", bias, dtype, [4 * units], "[4 * units]"),
     )
-    return nodes.with_values(
-        lstm(nodes, links, *weights, branching=branching, validate=bool(validate))
-    )
+    options = {"branching": branching, "outputs": 2 if return_state else 1}
+    found = lstm(nodes, links, *weights, validate=bool(validate), **options)
+    return list(map(nodes.with_values, found)) if return_state else nodes.with_values(found[0])
 
 
 @over_forest
 def lstm(
-    x: tf.Tensor, splits: tf.Tensor, forest: Forest, *weights: tf.Tensor, branching: int | None
-) -> tf.Tensor:
-    """The `weights` are the kernel, the recurrent kernel and the bias."""
+    x: tf.Tensor,
+    splits: tf.Tensor,
+    forest: Forest,
+    *weights: tf.Tensor,
+    branching: int | None,
+    outputs: int,
+) -> list[tf.Tensor]:
+    """`[h]` or `[h, c]`. The `weights` are the kernel, the recurrent kernel and the bias."""
     if branching is not None:
         forest = _within(branching, tf.shape(x)[0], splits, forest)
-    make = functools.partial(_Cell, branching)
-    return tf.cast(upward(make, widened(x), forest, *map(widened, weights)), x.dtype)
+    make = functools.partial(_Cell, branching, outputs)
+    found = tf.cast(upward(make, widened(x), forest, *map(widened, weights)), x.dtype)
+    return [found] if outputs == 1 else tf.split(found, outputs, 1)
 
 
 @on_host
@@ -106,10 +114,9 @@ def _within(branching: int, total: tf.Tensor, splits: tf.Tensor, forest: Forest)
 class _Cell:
     """The LSTM cell. Each gate has its own product, since on a CPU slicing one costs more."""
 
-    def __init__(
-        self, branching: int | None, kernel: tf.Tensor, recurrent: tf.Tensor, bias: tf.Tensor
-    ) -> None:
-        self._branching, self._units = branching, kernel.shape[1] // 4
+    def __init__(self, branching: int | None, outputs: int, *weights: tf.Tensor) -> None:
+        kernel, recurrent, bias = weights
+        self._branching, self.outputs, self._units = branching, outputs, kernel.shape[1] // 4
         widths = [self._units * n for n in (1, branching or 1, 1, 1)]
         # The biases are subtracted: oneDNN would fuse a sum into a product that it sets up again
         # for each number of rows.

@@ -24,7 +24,7 @@ from tfops._core.segments import convertible_sums
 from tfops.raw._tree.forest import Forest, depths_and_branches
 from tfops.raw._tree.inner import nan_where, rearranged
 
-State = Sequence[tf.Tensor]  # each with a row for each node of a level; the first is the output
+State = Sequence[tf.Tensor]  # each with a row for each node of a level
 PAGE = 256  # how many outputs `_in_pages` stores at a time
 
 
@@ -44,6 +44,8 @@ class Children(NamedTuple):
 
 
 class Cell(Protocol):
+    outputs: int  # how many parts of the state, from the first, make the output
+
     def zeros(self, nodes: Any) -> State:
         """The state of that many nodes that add nothing to a parent."""
 
@@ -57,6 +59,10 @@ class Cell(Protocol):
 MakeCell = Callable[..., Cell]  # from the weights
 
 
+def _output(cell: Cell, state: State) -> tf.Tensor:
+    return state[0] if cell.outputs == 1 else tf.concat(state[: cell.outputs], 1)
+
+
 def pulled_back(function: Callable[..., Any], inputs: Any, upstream: Any) -> Any:
     """The gradients of the `inputs` of `function`, from those of its outputs."""
     with tf.GradientTape() as tape:
@@ -66,7 +72,7 @@ def pulled_back(function: Callable[..., Any], inputs: Any, upstream: Any) -> Any
 
 
 def upward(make: MakeCell, x: tf.Tensor, forest: Forest, *weights: tf.Tensor) -> tf.Tensor:
-    """The cell's output at each node. Where checks can't raise, a rejected tree gives NaN."""
+    """The cell's outputs at each node, side by side. Under XLA a rejected tree gives NaN."""
     return design()(make, x, forest, *weights)
 
 
@@ -170,7 +176,7 @@ def _eagerly(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
     state, outputs = cell.zeros(0), []
     for level, (inner, leaves) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
         state = cell(inner, leaves, _children(levels, level, state))
-        outputs.append(state[0])
+        outputs.append(_output(cell, state))
     return tf.concat(outputs, 0)
 
 
@@ -181,8 +187,9 @@ def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels, move: Any = rearranged)
     either is the other. The gradient of a slice, or of `TensorArray.read`, is as long as the whole.
     """
     ops, empty = tf.raw_ops, cell.zeros(0)
+    width = cell.outputs * empty[0].shape[1]
     takes = {"element_shape": [-1, x.shape[1]], "element_dtype": x.dtype}
-    gives = {"element_shape": [-1, empty[0].shape[1]], "element_dtype": x.dtype}
+    gives = {"element_shape": [-1, width], "element_dtype": x.dtype}
 
     def pop(stack: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         stack, part = ops.TensorListPopBack(input_handle=stack, **takes)
@@ -192,7 +199,7 @@ def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels, move: Any = rearranged)
         inputs, inner = pop(inputs)
         inputs, leaves = pop(inputs)
         state = cell(inner, leaves, _children(levels, level, state))
-        outputs = ops.TensorListPushBack(input_handle=outputs, tensor=state[0])
+        outputs = ops.TensorListPushBack(input_handle=outputs, tensor=_output(cell, state))
         return level + 1, inputs, outputs, state
 
     sources, places, lengths = _last_part_first(levels.splits)
@@ -205,7 +212,7 @@ def _in_stacks(cell: Cell, x: tf.Tensor, levels: Levels, move: Any = rearranged)
     joined = ops.TensorListConcatV2(
         input_handle=outputs, leading_dims=tf.zeros([0], tf.int64), **gives
     )
-    return with_shape(joined.tensor, [None, empty[0].shape[1]])
+    return with_shape(joined.tensor, [None, width])
 
 
 @on_host
@@ -224,7 +231,7 @@ def _in_pages(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
     they fill a page, and the outer one stores it.
     """
     deepest = cell.of_leaves(x[: levels.splits[2]])  # ONNX can't take a sum over no children
-    width, total, depth = deepest[0].shape[1], tf.shape(x)[0], levels.depth
+    width, total, depth = cell.outputs * deepest[0].shape[1], tf.shape(x)[0], levels.depth
 
     def too_few(level: tf.Tensor, ready: tf.Tensor, used: tf.Tensor, _: State) -> tf.Tensor:
         return (level < depth) & (tf.shape(ready)[0] - used < PAGE)
@@ -233,7 +240,8 @@ def _in_pages(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
         begin, middle, end = (levels.splits[2 * level + i] for i in range(3))
         children = _children(levels, level, state)._replace(in_pieces=True)
         state = cell(x[begin:middle], x[middle:end], children)
-        return level + 1, tf.concat([ready[used:], state[0]], 0), tf.zeros_like(used), state
+        ready = tf.concat([ready[used:], _output(cell, state)], 0)
+        return level + 1, ready, tf.zeros_like(used), state
 
     def one_page(number: tf.Tensor, pages: tf.TensorArray, *progress: Any) -> Any:
         level, ready, used, state = _loop(too_few, one_level, *progress)
@@ -242,7 +250,7 @@ def _in_pages(cell: Cell, x: tf.Tensor, levels: Levels) -> tf.Tensor:
 
     count, zero = tf.maximum(ceil_div(total, PAGE), 1), tf.constant(0)
     pages = tf.TensorArray(x.dtype, count, element_shape=[PAGE, width])
-    first = (zero, pages, tf.constant(1), deepest[0], zero, deepest)
+    first = (zero, pages, tf.constant(1), _output(cell, deepest), zero, deepest)
     pages = _loop(lambda number, *_: number < count, one_page, *first)[1]
     return tf.reshape(pages.stack(), [-1, width])[:total]
 
@@ -300,8 +308,9 @@ def _forward(make: MakeCell, x: tf.Tensor, *rest: Any) -> Saving:
         )
         return _added(table, nodes, found)
 
-    table = _each_level(up, make(*weights).zeros(tf.shape(features)[0]), depths, upwards=True)
-    return Saving(table[0][:-1], [table])
+    cell = make(*weights)
+    table = _each_level(up, cell.zeros(tf.shape(features)[0]), depths, upwards=True)
+    return Saving(_output(cell, table)[:-1], [table])
 
 
 def _backward(make: MakeCell, upstream: tf.Tensor, x: tf.Tensor, *rest: Any) -> Any:
@@ -316,7 +325,8 @@ def _backward(make: MakeCell, upstream: tf.Tensor, x: tf.Tensor, *rest: Any) -> 
         d_weights = [a + b for a, b in zip(d_weights, more, strict=True)]
         return [_added(d_table, below, children), _added(d_x, nodes, [own]), d_weights]
 
-    d_table = [with_filler(upstream), *map(tf.zeros_like, table[1:])]
+    outputs = upstream.shape[1] // table[0].shape[1]
+    d_table = [*tf.split(with_filler(upstream), outputs, 1), *map(tf.zeros_like, table[outputs:])]
     first = [d_table, [tf.zeros_like(features)], list(map(tf.zeros_like, weights))]
     _, [d_x], d_weights = _each_level(down, first, depths, upwards=False)
     return [d_x[:-1], *d_weights]
