@@ -1,4 +1,4 @@
-"""A U-Net, a streaming network, a tagger over an encoder's pieces, and a speech model with CTC."""
+"""A U-Net, two streaming networks, a tagger over an encoder's pieces, and a speech recogniser."""
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from tfops.layers import (
     SequenceGroupNorm,
     SequenceNest,
     SequencePool,
+    SequenceUpSampling,
 )
 
 
@@ -47,29 +48,54 @@ def streaming(features: int, dilations: tuple[int, ...] = (1, 2, 4)) -> keras.Mo
     return keras.Model(inputs, {"outputs": x, **outputs})
 
 
+def codec(strides: tuple[int, ...] = (2, 4, 5), width: int = 8) -> tuple[keras.Model, keras.Model]:
+    """An encoder and a decoder for one channel of audio, for whole clips and for streams.
+
+    The two models share their weights. In a stream, the length of each piece must be a multiple of
+    the product of the `strides`. Start the states at zero.
+    """
+    options = {"activation": "elu", "return_state": True}
+    parts = [
+        *(SequenceConv(width, 2 * s, strides=s, context_start=-s, **options) for s in strides),
+        *(
+            SequenceConvTranspose(width, 2 * s, s, padding="causal", **options)
+            for s in strides[::-1]
+        ),
+        SequenceConv(1, 3, padding="causal", return_state=True),
+    ]
+    x = whole = frames = keras.Input((None, 1), ragged=True, name="frames")
+    inputs, outputs = {"frames": frames}, {}
+    for i, part in enumerate(parts):
+        whole, state = part(whole)
+        name = f"state_{i}"
+        inputs[name] = keras.Input(state.shape[1:], name=name)
+        x, outputs[f"new_{name}"] = part(x, initial_state=inputs[name])
+    # The decoder rounds each clip up to whole strides. With a size of 1, upsampling only cuts.
+    whole = SequenceUpSampling(1)([whole, frames])
+    return keras.Model(frames, whole), keras.Model(inputs, {"outputs": x, **outputs})
+
+
 def word_tagger(encoder: keras.Layer, tags: int) -> keras.Model:
-    """`encoder` maps padded pieces to vectors. `word_ids` has -1 for padding and special pieces."""
+    """`encoder` maps padded pieces to vectors. `word_ids` has -1 for padding and special pieces.
+
+    There are logits for each step of `words`, even if the tokenizer gave that word no piece.
+    """
     pieces = keras.Input((None,), dtype="int32", name="pieces")
     word_ids = keras.Input((None,), dtype="int32", name="word_ids")
-    words = SequencePool("mean")(SequenceNest()([encoder(pieces), word_ids]))
-    return keras.Model([pieces, word_ids], PerStep(layers.Dense(tags))(words))
+    words = keras.Input((None,), dtype="string", ragged=True, name="words")
+    vectors = SequencePool("mean")(SequenceNest()([encoder(pieces), word_ids, words]))
+    return keras.Model([pieces, word_ids, words], PerStep(layers.Dense(tags))(vectors))
 
 
 def recogniser(features: int, letters: int) -> keras.Model:
-    """Logits for every second frame, over the letters and then CTC's blank."""
+    """Logits for `tfops.CTCLoss` at every second frame: one for each letter, then the blank's."""
     frames = keras.Input((None, features), ragged=True, name="frames")
     x = SequenceGroupNorm(4)(SequenceConv(32, 5, strides=2, activation="gelu")(frames))
     return keras.Model(frames, SequenceConv(letters + 1, 3)(x))
 
 
-def ctc_loss(labels: tf.RaggedTensor, logits: tf.RaggedTensor) -> tf.Tensor:
-    """The loss of each row. Pass this function to `compile`."""
-    dense = [tf.cast(labels, "int32").to_tensor(), logits.to_tensor()]
-    lengths = [labels.row_lengths(), logits.row_lengths()]
-    return tf.nn.ctc_loss(*dense, *lengths, logits_time_major=False, blank_index=-1)
-
-
 def ctc_decode(logits: tf.RaggedTensor) -> tf.RaggedTensor:
+    """Each frame's likeliest class, without repeats and blanks."""
     by_time = tf.transpose(logits.to_tensor(), [1, 0, 2])
     [letters], _ = tf.nn.ctc_greedy_decoder(by_time, tf.cast(logits.row_lengths(), "int32"))
     return tf.RaggedTensor.from_sparse(letters)

@@ -96,6 +96,10 @@ def test_the_export_page():
                 *("SequenceSoftmax()(x)", "SequencePool('sqrt')(x)", "TreeConv(4)([x, parents])"),
                 *("SequenceConv(8, 3, strides=2)(x)", "SequenceConvPool(8, 3)(x)"),
                 *("SequenceConvTranspose(4, 3, strides=2)(x)", "SequenceUpSampling(2)(x)"),
+                *(
+                    "SequenceConv(8, 4, strides=2, padding=2)(x)",
+                    "SequenceConvTranspose(4, 3, 2, padding=1)(x)",
+                ),
                 *("SequenceWindowPool(3)(x)", "SequenceWindowPool(3, pool_type='mean')(x)"),
                 *(f"SequencePool({kind!r})(x)" for kind in ("sum", "first", "last")),
                 *("SequenceTopK(2)(x)", "SequenceGroupNorm(2)(x)", "ShuffleChannel(2)(x)"),
@@ -123,7 +127,14 @@ np.testing.assert_allclose(conv(x).values, np.load("outputs.npy"), atol=1e-5)
 for name, weight in weights.items():
     np.testing.assert_array_equal(read_float32(f"params/{name}"), weight.ravel())
 """
-    run_python("-c", code(DOCS / "porting.md") + as_in_paddle)
+    as_in_pytorch = """
+module, x = modules[3].double(), torch.randn(16, 3, dtype=torch.float64)
+for length in range(14, 19):
+    like = tf.ragged.constant([[0] * length])
+    found = codec.layers[3]([tf.RaggedTensor.from_tensor(x.T.numpy()[None]), like])
+    np.testing.assert_allclose(found[0], module(x, output_size=[length]).tanh().T, atol=1e-5)
+"""
+    run_python("-c", code(DOCS / "porting.md") + as_in_paddle + as_in_pytorch)
 
 
 @needs("tensorflow_serving")

@@ -55,43 +55,68 @@ def runners(path):
     yield lambda **request: dict(zip(names, session.run(names, request), strict=True))
 
 
+def stream(run, model, pieces):
+    """The joined outputs of an export, or of any function with its signature."""
+    shapes = {x.name: x.shape[1:] for x in model.inputs if x.name != "frames"}
+    states, outputs = {name: np.zeros((3, *shape), "float32") for name, shape in shapes.items()}, []
+    for piece in pieces:
+        found = run(**{k: v.numpy() for k, v in plain("frames", piece).items()}, **states)
+        parts = (np.array(found[f"outputs_{part}"]) for part in ("values", "row_splits"))
+        outputs.append(tf.RaggedTensor.from_row_splits(*parts))
+        states = {name: np.array(found[f"new_{name}"]) for name in states}
+        # A request holds nothing else, so its cost can't depend on the history.
+        assert {name: x.shape[1:] for name, x in states.items()} == shapes
+    return tf.concat(outputs, 1)
+
+
+LENGTHS = np.array([[1, 0, 9], [0, 0, 2], [12, 3, 0], [1, 1, 1]])
+
+
 @pytest.mark.full
 def test_a_stream_in_uneven_pieces_equals_one_whole_call_in_each_format(tmp_path):
-    model = speech.streaming(2)
-    pieces = [rows(n, 2, seed=i) for i, n in enumerate([[1, 0, 9], [0, 0, 2], [12, 3, 0], [1] * 3])]
-    zeros = {f"state_{i}": np.zeros((3, 2 * d, 2), "float32") for i, d in enumerate((1, 2, 4))}
-    whole = model({"frames": tf.concat(pieces, 1), **tf.nest.map_structure(tf.constant, zeros)})
+    model, pieces = speech.streaming(2), [rows(n, 2, seed=i) for i, n in enumerate(LENGTHS)]
+    zeros = {f"state_{i}": tf.zeros([3, 2 * d, 2]) for i, d in enumerate((1, 2, 4))}
+    whole = model({"frames": tf.concat(pieces, 1), **zeros})["outputs"]
     tfops.export_saved_model(model, tmp_path)
     for run in runners(tmp_path):
-        states, outputs = zeros, []
-        for piece in pieces:
-            found = run(**{k: v.numpy() for k, v in plain("frames", piece).items()}, **states)
-            outputs.append(piece.with_values(np.array(found["outputs_values"])))
-            states = {name: np.array(found[f"new_{name}"]) for name in zeros}
-            # A request holds nothing else, so its cost can't depend on the history.
-            assert [x.shape for x in states.values()] == [x.shape for x in zeros.values()]
-        assert_close(tf.concat(outputs, 1), whole["outputs"])
-        assert_close(states["state_2"], whole["new_state_2"])
+        assert_close(stream(run, model, pieces), whole)
+
+
+@pytest.mark.full
+def test_a_codec_in_pieces_equals_the_whole_in_each_format(tmp_path):
+    (whole, model), pieces = (
+        speech.codec(),
+        [rows(40 * n, 1, seed=i) for i, n in enumerate(LENGTHS)],
+    )
+    for weight in model.weights:
+        weight.assign(weight + 0.1 * normal(*weight.shape))
+    tfops.export_saved_model(model, tmp_path)
+    for run in runners(tmp_path):
+        assert_close(stream(run, model, pieces), whole(tf.concat(pieces, 1)))
+        with pytest.raises(Exception, match=r"multiple of the stride, 5|(?i:gather_?nd)"):
+            stream(run, model, [rows([40, 48, 0], 1)])
+
+
+def test_the_codec_gives_a_whole_clip_its_length():
+    assert speech.codec()[0](rows([11, 0, 81], 1)).row_lengths().numpy().tolist() == [11, 0, 81]
 
 
 def test_the_tagger_pools_pieces_into_words():
     encoder = L.Embedding(9, 8)
     model = speech.word_tagger(encoder, 3)
-    pieces = np.array([[8, 1, 2, 3, 8, 0], [8, 4, 5, 6, 7, 8]])
-    word_ids = np.array([[-1, 0, 0, 1, -1, -1], [-1, 0, 1, 1, 2, -1]])
-    tags = tf.ragged.constant([[0, 1], [2, 0, 1]])
-    words = [[[1, 2], [3]], [[4], [5, 6], [7]]]
+    pieces = tf.constant([[8, 1, 2, 3, 8, 0], [8, 4, 5, 6, 7, 8]])
+    word_ids = tf.constant([[-1, 0, 0, 1, -1, -1], [-1, 0, 1, 1, 2, -1]])
+    inputs = (pieces, word_ids, tf.ragged.constant([["ab", "c", "\u200b"], ["d", "ef", "g"]]))
+    tags = tf.ragged.constant([[0, 1, 1], [2, 0, 1]])
+    words = [[[1, 2], [3], []], [[4], [5, 6], [7]]]
     table, dense = encoder.embeddings.numpy(), model.layers[-1].layer
-    expected = [dense(np.stack([table[word].mean(0) for word in row])) for row in words]
-    assert_close(model([pieces, word_ids]), expected)
+    expected = [dense(np.stack([table[x].sum(0) / max(len(x), 1) for x in row])) for row in words]
+    assert_close(model(list(inputs)), expected)
     loss = tfops.PerStepLoss(keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.compile(keras.optimizers.Adam(0.1), loss)
-    data = tf.data.Dataset.from_tensors(((pieces, word_ids), tags)).repeat(30)
+    data = tf.data.Dataset.from_tensors((inputs, tags)).repeat(30)
     model.fit(data, shuffle=False, verbose=0)
-    assert (
-        tf.ragged.map_flat_values(tf.argmax, model([pieces, word_ids]), 1).to_list()
-        == tags.to_list()
-    )
+    assert tf.ragged.map_flat_values(tf.argmax, model(list(inputs)), 1).to_list() == tags.to_list()
 
 
 def utterances(seed, count):
@@ -109,7 +134,7 @@ def utterances(seed, count):
 
 def test_ctc_trains_with_fit_and_decodes_new_utterances():
     model = speech.recogniser(5, 4)
-    model.compile(keras.optimizers.Adam(0.01), speech.ctc_loss)
+    model.compile(keras.optimizers.Adam(0.01), tfops.CTCLoss())
     data = tf.data.Dataset.from_tensors(utterances(0, 64)).repeat(150)
     model.fit(data, shuffle=False, verbose=0)
     frames, labels = utterances(1, 20)

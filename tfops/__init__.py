@@ -11,7 +11,7 @@ from tfops._losses import PerStepLoss, PerStepMetric
 from tfops._remove_padding import remove_padding
 from tfops._transforms import add_spectral_norm, measure_spectral_norms, remove_spectral_norm
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CTCLoss",

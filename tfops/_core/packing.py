@@ -214,11 +214,15 @@ def _unpacked(x: tf.Tensor, *layout: tf.Tensor) -> tf.Tensor:
     return Op(_unpack, lambda g, _, *layout: _pack(g, *layout))(x, layout=layout)
 
 
-def pick(x: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
-    """`take` for steps of any dtype, with a gradient that is summed in full precision."""
+def pick(x: tf.Tensor, sources: tf.Tensor, in_range: bool = False) -> tf.Tensor:
+    """`take` for steps of any dtype, with a gradient that is summed in full precision.
+
+    `in_range` says that no index reads the zeros, which saves a copy of `x`.
+    """
+    gather = tf.gather if in_range else take
     if not x.dtype.is_floating:
-        return on_host(take)(x, sources)
-    return Op(take, _put_back)(x, layout=(sources,))
+        return on_host(gather)(x, sources)
+    return Op(gather, _put_back)(x, layout=(sources,))
 
 
 def _put_back(g: tf.Tensor, x: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:

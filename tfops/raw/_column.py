@@ -46,7 +46,10 @@ def is_compact(rows: tf.Tensor, total: tf.Tensor, window: Window) -> tf.Tensor:
 
 @shared
 @on_host
-def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
+def layout_of(
+    splits: tf.Tensor, total: tf.Tensor, *, window: Window, only_read: bool = False
+) -> Layout:
+    """With `only_read`, each step that no output reads leaves a gap in its place."""
     stride, lengths = window.stride, lengths_of(splits)
     outputs, before = window.output_length(lengths), -window.starts(lengths)
     # Every row starts with a gap of at least `least` cells, which the windows of the row before may
@@ -61,13 +64,19 @@ def layout_of(splits: tf.Tensor, total: tf.Tensor, *, window: Window) -> Layout:
 
     starts = slots[:-1] * stride + before
     cell = runs(starts, lengths, total)
-    steps = _items_at(starts, splits, (pieces + 1) * advance)
+    size = (pieces + 1) * advance
+    reads_all = window.reads_every_step or (window.rule == "same" and window.dilation == 1)
+    if only_read and not reads_all:
+        steps = _read_at(starts, splits, total, size, window)
+    else:
+        steps = _items_at(starts, splits, lengths, size)
     steps = tf.reshape(steps, [pieces + 1, advance])
     count = total if window.keeps_lengths else tf.reduce_sum(outputs)
+    used = _items_at(slots[:-1], splits_of(outputs), outputs, pieces * piece)
     return Layout(
         tf.concat([steps[:-1], steps[1:, :repeated]], 1),
         cell + cell // advance * repeated,
-        tf.reshape(_items_at(slots[:-1], splits_of(outputs), pieces * piece), [pieces, piece]),
+        tf.reshape(used, [pieces, piece]),
         runs(slots[:-1], outputs, count),
     )
 
@@ -92,28 +101,34 @@ def _cut(slots: tf.Tensor, window: Window) -> tuple[tf.Tensor, tf.Tensor]:
     return pieces, unit * tf.maximum(ceil_div(slots, unit * pieces), ceil_div(overlap, 16))
 
 
-def _items_at(starts: tf.Tensor, splits: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+def _items_at(
+    starts: tf.Tensor, splits: tf.Tensor, lengths: tf.Tensor, size: tf.Tensor
+) -> tf.Tensor:
     """The index of the item in each of `size` places, when the rows begin at `starts`.
 
-    A place between rows holds the number of items.
+    Each row has its first `lengths` items there. Any other place holds the number of items.
     """
-    count, lengths = splits[-1], lengths_of(splits)
+    count = splits[-1]
     gaps = tf.concat([starts, [size]], 0) - tf.pad(starts + lengths, [[1, 0]])
     firsts = tf.stack([tf.fill(tf.shape(splits), count), splits], 1)
     counts = tf.stack([gaps, tf.pad(lengths, [[0, 1]])], 1)
     return tf.minimum(runs(tf.reshape(firsts, [-1]), tf.reshape(counts, [-1]), size), count)
 
 
-@on_host
-def without_unread(layout: Layout, splits: tf.Tensor, total: tf.Tensor, window: Window) -> Layout:
-    """Leave a gap in place of each step that no output reads."""
-    if window.reads_every_step or (window.rule == "same" and window.dilation == 1):
-        return layout
+def _read_at(
+    starts: tf.Tensor, splits: tf.Tensor, total: tf.Tensor, size: tf.Tensor, window: Window
+) -> tf.Tensor:
+    """`_items_at` for the steps that some output reads."""
+    lengths = lengths_of(splits)
+    if window.dilation == 1:  # then those that none reads are at the end of their row
+        outputs = window.output_length(lengths)
+        end = (outputs - 1) * window.stride + window.starts(lengths) + window.span
+        return _items_at(starts, splits, tf.minimum(lengths, end * tf.sign(outputs)), size)
     reads = reads_of_steps(splits, total, window)
     last_tap = tf.minimum(reads.anchor // window.dilation, window.size - 1)
-    read = reads.anchor - last_tap * window.dilation <= (reads.length - 1) * window.stride
+    read = reads.anchor - last_tap * window.dilation < reads.length  # the stride is 1
     kept = tf.where(read, tf.range(total), total)
-    return layout._replace(step_of_cell=take(kept, layout.step_of_cell, total))
+    return take(kept, _items_at(starts, splits, lengths, size), total)
 
 
 def laid_out(x: tf.Tensor, indices: tf.Tensor, window: Window, filler: Any = 0) -> tf.Tensor:

@@ -47,8 +47,7 @@ def all_slots(
 
 
 def _layout(splits: tf.Tensor, total: tf.Tensor, window: Window) -> Layout:
-    places = column.layout_of(splits, total, window=window)
-    return column.without_unread(places, splits, total, window)
+    return column.layout_of(splits, total, window=window, only_read=True)
 
 
 def _arguments(filter: tf.Tensor, features: int, window: Window) -> tuple[tf.Tensor, Any]:

@@ -34,7 +34,7 @@ def last_steps(x: tf.RaggedTensor, padding: tf.Tensor) -> Any:
 def _last_steps(x: tf.Tensor, splits: tf.Tensor, padding: tf.Tensor) -> tf.Tensor:
     total = tf.shape(x)[0]
     sources = _ends(checked_splits("x", total, splits), total, padding.shape[0])
-    found = pick(tf.concat([x, padding], 0), sources)
+    found = pick(tf.concat([x, padding], 0), sources, in_range=True)
     return tf.reshape(found, [tf.size(splits) - 1, *padding.shape])
 
 
@@ -88,8 +88,9 @@ def _continued(x: tf.Tensor, splits: tf.Tensor, state: tf.Tensor, *, stride: int
         splits, wrong = _in_whole_strides(splits, stride)
         x = spoiled_if(wrong, x)
     longer, sources, ends = _layout(splits, total, past)
-    steps = pick(tf.concat([x, tf.reshape(state, [-1, features])], 0), sources)
-    return steps, longer, tf.reshape(pick(steps, ends), [rows, past, features])
+    table = tf.concat([x, tf.reshape(state, [-1, features]), tf.zeros([1, features], x.dtype)], 0)
+    steps, state = (pick(table, places, in_range=True) for places in (sources, ends))
+    return steps, longer, tf.reshape(state, [rows, past, features])
 
 
 @on_host
@@ -107,7 +108,10 @@ def _in_whole_strides(splits: tf.Tensor, stride: int) -> tuple[tf.Tensor, tf.Ten
 
 @on_host
 def _layout(splits: tf.Tensor, total: tf.Tensor, past: int) -> list[tf.Tensor]:
-    """The longer rows' splits, where their steps come from, and the slots of the new state."""
+    """The longer rows' splits, and where their steps and those of the new state come from.
+
+    The old state lies after the `total` steps, and then come zeros for filler.
+    """
     rows = tf.size(splits) - 1
     _, room = checks.batch_size("initial_state", rows, past)
     longer = splits + tf.range(rows + 1) * room
@@ -116,4 +120,5 @@ def _layout(splits: tf.Tensor, total: tf.Tensor, past: int) -> list[tf.Tensor]:
     sources = tf.where(slots.step < past, old, take(splits, slots.row) + slots.step - past)
     if has_room():
         sources = tf.where(slots.row < rows, sources, total + rows * past)
-    return [longer, sources, tf.reshape(longer[1:, None] + tf.range(-past, 0), [-1])]
+    ends = tf.reshape(longer[1:, None] + tf.range(-past, 0), [-1])
+    return [longer, sources, tf.gather(sources, ends)]
