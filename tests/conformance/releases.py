@@ -13,6 +13,7 @@ import pickle
 import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import keras
@@ -95,6 +96,31 @@ def speech():
     return keras.Model([ids, parents], layers.SequenceConvPool(2, 2)(layers.SequencePool()(x)))
 
 
+def codec():
+    ids, parents = (keras.Input((None,), dtype="int32", ragged=True, name=x) for x in "ab")
+    x = layers.SpectralNorm(layers.TreeConv(4))([L.Embedding(5, 4)(ids), parents])
+    x = L.Add()(layers.TreeLSTM(3, return_state=True)([x, parents]))
+    x = layers.SequenceNest()([x, layers.SequencePositions()(x), parents])
+    x = layers.SequenceUnnest()(layers.SequencePad((1, 0))(x))
+    for layer in (
+        layers.SequenceConv(3, 4, strides=2, context_start=-2, return_state=True),
+        layers.SequenceConvTranspose(3, 4, 2, padding="causal", return_state=True),
+    ):
+        x, _ = layer(x, initial_state=layer(x)[1])
+    x = layers.SequenceConv(3, 4, strides=2, padding=2)(x)
+    x = layers.SequenceConvTranspose(2, 5, 3, padding=2, output_padding=1)(x)
+    return keras.Model([ids, parents], layers.SequencePool("mean")(x))
+
+
+def converted():
+    """`remove_padding` adds layers that have no public name."""
+    ids = keras.Input((None,), dtype="int32", name="a")
+    x = L.GRU(3, return_sequences=True)(L.Embedding(5, 4, mask_zero=True)(ids))
+    x = L.GlobalMaxPooling1D()(L.Conv1DTranspose(3, 3, 2, "same", 1)(L.Cropping1D((1, 0))(x)))
+    with warnings.catch_warnings(action="ignore"):  # that these layers read padding
+        return tfops.remove_padding(keras.Model(ids, layers.SpectralNorm(L.Dense(2))(x)))
+
+
 # name: (how to make the model, its input)
 MODELS = {
     "ragged": (ragged, [IDS, PARENTS]),
@@ -104,6 +130,8 @@ MODELS = {
     "sequences": (sequences, IDS.to_tensor()),
     "trees": (trees, [IDS, PARENTS]),
     "speech": (speech, [IDS, PARENTS]),
+    "codec": (codec, [IDS, PARENTS]),
+    "converted": (converted, tf.ragged.boolean_mask(IDS, IDS > 0)),
 }
 ADDED = {
     "274421a": ["ragged", "bidirectional", "attention", "operator"],
@@ -120,6 +148,7 @@ def loose_objects():
         tfops.raw.spectral_norm([[2.0]], [1.0], [1.0]),
         *(getattr(layers, name) for name in layers.__all__),
         tfops.PerStepMetric,
+        tfops.CTCLoss,
     ]
 
 
@@ -130,7 +159,8 @@ def interface():
         for method, function in inspect.getmembers(x, inspect.isfunction):
             if method[0] != "_" and function.__module__.startswith("tfops."):
                 signatures[f"{name}.{method}"] = signature(function)
-    objects = [x.make() for x in SAMPLES] + [tfops.PerStepLoss("mae"), tfops.PerStepMetric("mae")]
+    scorers = [tfops.PerStepLoss("mae"), tfops.PerStepMetric("mae"), tfops.CTCLoss()]
+    objects = [x.make() for x in SAMPLES] + scorers
     configs = {keras.saving.get_registered_name(type(x)): sorted(x.get_config()) for x in objects}
     return {"signatures": signatures, "configs": configs}
 
@@ -162,6 +192,8 @@ def record(commit):
     tagger = keras.Sequential([keras.Input((None, 4)), layers.PerStep(L.Dense(3))])
     tagger.compile("sgd", tfops.PerStepLoss("mae", class_weight={2: 5}))
     tagger.save(folder / "class_weight.keras")
+    tagger.compile("sgd", tfops.CTCLoss(0, "sum"))
+    tagger.save(folder / "ctc.keras")
     (folder / "objects.pickle").write_bytes(pickle.dumps(loose_objects()))
     (folder / "interface.json").write_text(json.dumps(interface(), indent=1, sort_keys=True) + "\n")
 
