@@ -78,11 +78,11 @@ def codec(strides: tuple[int, ...] = (2, 4, 5), width: int = 8) -> tuple[keras.M
 def word_tagger(encoder: keras.Layer, tags: int) -> keras.Model:
     """`encoder` maps padded pieces to vectors. `word_ids` has -1 for padding and special pieces.
 
-    There are logits for each step of `words`, even if the tokenizer gave that word no piece.
+    `words` has any integer for each word. Each gets logits, even if the tokenizer gave it no piece.
     """
     pieces = keras.Input((None,), dtype="int32", name="pieces")
     word_ids = keras.Input((None,), dtype="int32", name="word_ids")
-    words = keras.Input((None,), dtype="string", ragged=True, name="words")
+    words = keras.Input((None,), dtype="int32", ragged=True, name="words")
     vectors = SequencePool("mean")(SequenceNest()([encoder(pieces), word_ids, words]))
     return keras.Model([pieces, word_ids, words], PerStep(layers.Dense(tags))(vectors))
 

@@ -92,9 +92,10 @@ def test_a_batch_with_no_frames(lengths):
     [
         RAGGED.to_tensor(-1),
         RAGGED.to_tensor(2),
+        with_mask(RAGGED.to_tensor(), tf.sequence_mask(RAGGED.row_lengths())),
         keras.utils.pad_sequences(LABELS, 4, "float32", "pre", value=2),
     ],
-    ids=["minus_one", "blank", "floats_at_the_back"],
+    ids=["minus_one", "blank", "masked", "floats_at_the_back"],
 )
 @pytest.mark.parametrize("under_xla", [False, True])
 def test_padded_labels_and_masked_logits(labels, under_xla):
@@ -153,7 +154,7 @@ def last(*labels):
         ([last(-1), LOGITS], "row 4 has the label -1"),
         ([last(0, 2, 1).to_tensor(-1), LOGITS], "`blank_index` makes 2.*row 4 has the label 2"),
         ([last(0.5), LOGITS], "must be whole numbers"),
-        ([RAGGED[:4], LOGITS], "`y_true` must have as many rows"),
+        ([RAGGED[:4], LOGITS], "`y_true` must have as many rows as `y_pred`"),
         ([tf.one_hot(RAGGED, 3), LOGITS], r"`y_true` must hold the number.*\(5, None, 3\)"),
         ([RAGGED, LOGITS[..., 0]], r"`y_pred` must have shape \[rows, frames, classes\]"),
         ([RAGGED, keras.activations.softmax(LOGITS.to_tensor())], "`y_pred` must be logits"),

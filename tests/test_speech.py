@@ -106,7 +106,7 @@ def test_the_tagger_pools_pieces_into_words():
     model = speech.word_tagger(encoder, 3)
     pieces = tf.constant([[8, 1, 2, 3, 8, 0], [8, 4, 5, 6, 7, 8]])
     word_ids = tf.constant([[-1, 0, 0, 1, -1, -1], [-1, 0, 1, 1, 2, -1]])
-    inputs = (pieces, word_ids, tf.ragged.constant([["ab", "c", "\u200b"], ["d", "ef", "g"]]))
+    inputs = (pieces, word_ids, tf.ragged.range([3, 3]))
     tags = tf.ragged.constant([[0, 1, 1], [2, 0, 1]])
     words = [[[1, 2], [3], []], [[4], [5, 6], [7]]]
     table, dense = encoder.embeddings.numpy(), model.layers[-1].layer

@@ -128,6 +128,8 @@ def _labels(y_true: Any, blank: int, room: bool) -> tf.RaggedTensor:
     if ragged:
         return closed(labels.with_values(_whole(opened(labels).values)))
     labels = _whole(labels)
+    if (mask := mask_of(y_true)) is not None:
+        labels = tf.where(tf.cast(mask, tf.bool), labels, tf.constant(-1, tf.int64))
     # A blank between two labels is no padding, so it stays, for the check to find.
     known = tf.cast(tf.not_equal(labels, -1) & tf.not_equal(labels, blank), tf.int32)
     inside = (tf.cumsum(known, 1) > 0) & (tf.cumsum(known, 1, reverse=True) > 0)

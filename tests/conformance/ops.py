@@ -568,7 +568,7 @@ BAD_VALUES = [
     bad(
         GROW,
         "lengths",
-        r"`like` must be less than one stride of 3 longer.*row\W+3\W+has\W+15\W+steps.*14",
+        r"`like` must have at most `3 \* n \+ 2`.*row\W+3\W+has\W+15\W+steps.*14",
         like=rows([7, 0, 3, 15, 0], 1),
     ),
     bad(STATE, "piece", r"multiple of the stride, 3.*row\W+2\W+has\W+1", context_stride=3),

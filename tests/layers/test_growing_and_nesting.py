@@ -100,7 +100,7 @@ def test_like_undoes_any_integer_padding_and_takes_no_more(padding):
     x, options = rows(range(14), 4), {"strides": 2, "padding": padding}
     down, up = L.SequenceConv(4, 6, **options), L.SequenceConvTranspose(4, 6, **options)
     assert up([down(x), x]).row_lengths().numpy().tolist() == list(range(14))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="`like` must be less than one stride"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="`like` must have at most"):
         up([down(x), L.SequencePad((0, 1))(x)])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import assert_close, normal, rows
+from tests.helpers import as_under_xla, assert_close, normal, rows
 from tfops import layers as L
 from tfops._keras.private import with_mask
 
@@ -106,3 +106,14 @@ def test_a_piece_whose_length_is_checked_keeps_kerass_xla_off():
     assert layer.supports_jit
     layer(x, initial_state=keras.Input((4, 4)))
     assert not layer.supports_jit
+
+
+def test_xla_may_train_on_whole_rows_but_not_on_pieces_that_need_a_check():
+    layer, x, state = LAYERS["strided"][0](), tf.ones([1, 4, 4]), tf.zeros([1, 4, 4])
+    layer(x, initial_state=state)
+    with as_under_xla():
+        assert_close(layer(x, training=True), layer(x, initial_state=state))
+        with pytest.raises(ValueError, match="must not train"):
+            layer(x, None, True, state)
+    compiled = tf.function(lambda x: layer(x, initial_state=state), jit_compile=True)
+    assert np.isnan(compiled(x[:, :3])).all()

@@ -113,5 +113,6 @@ def _message(name: str, source: Source, x: tf.Tensor, mask: Any) -> str:
         f"The input of `{name}` must keep the mask of {source.name}; otherwise padding counts as "
         "steps. Operators such as `x + y`, and many of Keras's layers, lose a mask. Put "
         "`tfops.layers.ToRagged()` straight after the layer that makes it, or pass `mask=`, "
-        f"which is all True if no step is padding. Received: shape {x.shape} {fault}"
+        "which is all True if no step is padding. Put a recurrent layer inside "
+        f"`tfops.layers.OnPadded`. Received: shape {x.shape} {fault}"
     )

@@ -43,7 +43,7 @@ class StepLayer(stored.Stored, BaseLayer):
     _reads_rows = True  # false for a layer that treats each step alone
     _needs_mask = True  # false if padding changes no real step, and so may go on to the next layer
     _steps_position = 0  # which of the inputs gives the output its steps
-    _checks_values = False  # whether a call has had values to check, such as indices
+    _has_checked = False  # whether any call has had values to check, such as indices
 
     def __init__(self, **kwargs: Any) -> None:
         # These two come from a config. An export needs the second where Keras forgets `ragged`.
@@ -71,8 +71,18 @@ class StepLayer(stored.Stored, BaseLayer):
         On ragged input it would compile for each length, and it drops checks.
         """
         self._had_ragged_rows |= self._form is Form.RAGGED
-        compiles = self._form is Form.PADDED and not self._checks_values
+        compiles = self._form is Form.PADDED and not self._has_checked
         self.supports_jit = compiles and self._can_keep_shapes()
+
+    def _checks_values(self, inputs: Any, **options: Any) -> bool:
+        """Whether a call with these arguments has values to check."""
+        return False
+
+    def _note_checks(self, checks: bool) -> bool:
+        """Keep Keras's XLA off from the first call that `checks` values. Returns `checks`."""
+        if checks:
+            self._has_checked, self.supports_jit = True, False
+        return checks
 
     def _refuse_xla(self, training: Any, x: Any) -> None:
         """Call this where values are checked. Under XLA a failed check can only give NaN."""
@@ -101,7 +111,7 @@ class StepLayer(stored.Stored, BaseLayer):
         """The `options` go to `_compute`."""
         with mode.for_layer(training):
             steps, others = self._read(inputs, mask)
-            if self._checks_values:
+            if self._note_checks(self._checks_values(inputs, **options)):
                 self._refuse_xla(training, keras.tree.flatten(inputs)[0])
             with mode.with_room(steps.room):
                 return self._restore(self._compute(steps.rows, **others, **options), steps)
@@ -151,6 +161,7 @@ class StepLayer(stored.Stored, BaseLayer):
     def compute_output_spec(
         self, inputs: Any, mask: Any = None, training: bool | None = None
     ) -> Any:
+        self._note_checks(self._checks_values(inputs))
         shapes, given = self.compute_output_shape(shapes_of(inputs)), keras.tree.flatten(inputs)
         dtype, ragged = self._output_dtype(given[0]), self._ragged(*given)
         if isinstance(shapes, list):
@@ -228,10 +239,8 @@ class PairLayer(StepLayer):
     _other_needs_mask = False
     _steps_position = -1
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if keras.tree.is_nested(args[0] if args else kwargs.get("inputs")):
-            self._checks_values, self.supports_jit = True, False
-        return super().__call__(*args, **kwargs)
+    def _checks_values(self, inputs: Any, **options: Any) -> bool:
+        return keras.tree.is_nested(inputs)
 
     def _read(self, inputs: Any, mask: Any) -> tuple[Steps, dict[str, Any]]:
         self._check_pair(shapes_of(inputs))

@@ -59,6 +59,7 @@ class StreamingLayer(FilterLayer):
     ) -> Any:
         if initial_state is not None:
             self._check_streams()
+            self._note_checks(self._checks_values(inputs, initial_state=initial_state))
         found, x = super().compute_output_spec(inputs), keras.tree.flatten(inputs)[0]
         if not self.return_state:
             return found

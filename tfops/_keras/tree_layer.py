@@ -41,8 +41,7 @@ class TreeLayer(StepLayer):
 
     validate: bool
 
-    @property
-    def _checks_values(self) -> bool:  # type: ignore[override]
+    def _checks_values(self, inputs: Any, **options: Any) -> bool:
         return self.validate
 
     def _read(self, inputs: Sequence[Any], mask: Any) -> tuple[Steps, dict[str, Any]]:

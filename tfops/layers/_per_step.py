@@ -75,7 +75,7 @@ class PerStep(Wrapper, StepLayer):
         # A symbolic input may get its mask only when it is real.
         unsure = comes_later(given[0]) and masks[0] is None
         if len(given) > 1 and (unsure or any(mask is not masks[0] for mask in masks)):
-            self._checks_values, self.supports_jit = True, False  # the masks must be compared
+            self._note_checks(True)  # the masks must be compared
         return super().__call__(*args, **kwargs)
 
     def build(self, input_shape: Any) -> None:

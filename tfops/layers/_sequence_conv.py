@@ -98,10 +98,8 @@ class SequenceConv(StreamingLayer, ConvLayer, WindowLayer):
         )
         self._keep_state(return_state, self._window.up)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.strides > 1 and kwargs.get("initial_state") is not None:
-            self._checks_values, self.supports_jit = True, False
-        return super().__call__(*args, **kwargs)
+    def _checks_values(self, inputs: Any, **options: Any) -> bool:
+        return self.strides > 1 and options.get("initial_state") is not None
 
     def _check_streams(self) -> None:
         check_streams(self._window, self.padding if self.context_start is None else None)

@@ -65,7 +65,7 @@ class SequenceConvTranspose(StreamingLayer, GrowingLayer):
         strides: int = 1,
         *,
         padding: str | int = "same",
-        output_padding: int = 0,
+        output_padding: int | None = 0,
         dilation_rate: int = 1,
         return_state: bool = False,
         activation: Any = None,
@@ -97,7 +97,8 @@ class SequenceConvTranspose(StreamingLayer, GrowingLayer):
         window = check_window(("kernel_size", "strides", "dilation_rate"), *sizes)
         self.kernel_size, self.dilation_rate = window.size, window.dilation
         self.strides, self.padding = window.stride, check_padding(single(padding))
-        self.output_padding = checks.integer("output_padding", single(output_padding), 0)
+        more = 0 if output_padding is None else single(output_padding)  # None is Keras's default
+        self.output_padding = checks.integer("output_padding", more, 0)
         self._window = growth_of(window, self.padding, self.output_padding)
         self._keep_state(return_state, steps_back(window))
 

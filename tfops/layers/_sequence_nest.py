@@ -44,7 +44,8 @@ class SequenceNest(RowLayer):
     _has_steps = (True,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = keras.tree.flatten(args[0] if args else kwargs.get("inputs"))
+        inputs = args[0] if args else kwargs.get("inputs")
+        given = keras.tree.flatten(inputs[:2] if isinstance(inputs, list | tuple) else inputs)
         arrays = (x.flat for x in given if isinstance(x, np.ndarray) and x.dtype == object)
         if any(x is None for x in itertools.chain(given, *arrays)):
             raise TypeError(

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfops._core import checks
 from tfops._core.indexing import on_host, take, with_shape
 from tfops._core.op import Op, one_call
 from tfops._core.room import has_room, length_bound, ragged_op
@@ -22,7 +23,6 @@ from tfops._core.rows import (
     lengths_of,
     require_none,
     require_rows,
-    same_outer_rows,
     slots_of,
     splits_of,
 )
@@ -54,7 +54,10 @@ def ctc_loss(labels: tf.RaggedTensor, logits: tf.RaggedTensor, blank: int) -> tf
 
     Where a check can't raise, a row that fails it gives NaN, and no gradient.
     """
-    own, total = same_outer_rows("y_true", labels, logits).row_splits, tf.shape(logits.values)[0]
+    found, wanted = (tf.size(x.row_splits) - 1 for x in (labels, logits))
+    message = "`y_true` must have as many rows as `y_pred`. Received: {} for {} rows"
+    own = checks.same_sizes(labels.row_splits, found, wanted, message)
+    total = tf.shape(logits.values)[0]
     longest = [tf.cast(length_bound(logits.row_splits, total), tf.int32)] if has_room() else []
     return _loss(logits.values, logits.row_splits, labels.values, own, *longest, blank=blank)
 

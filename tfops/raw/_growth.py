@@ -107,7 +107,7 @@ def _within_slack(short: tf.Tensor, long: tf.Tensor, growth: Growth) -> tuple[tf
     stride, found, wanted = growth.window.stride, lengths_of(short), lengths_of(long)
     wrong = found < ceil_div(tf.maximum(wanted - growth.slack, 0), stride)  # which can't overflow
     message = (
-        f"A row of `like` must be less than one stride of {stride} longer than the row that `x` "
-        "gives. Received: row {} has {} steps in `like`, where the most is {}"
+        f"For `n` steps in `x`, a row of `like` must have at most `{stride} * n + {stride - 1}`, "
+        "and any that `padding` adds. Received: row {} has {} steps in `like`, where the most is {}"
     )
     return require_rows(long, wrong, message, wanted, found * stride + growth.slack), wrong

@@ -79,7 +79,8 @@ def _nested(splits: tf.Tensor, ids: tf.Tensor, *like: tf.Tensor) -> list[tf.Tens
     kept = ids >= 0
     # `places` has the inner row of each step plus 1. A dropped step only keeps the order.
     if like:
-        outer, count = checked_splits("like", like[1], like[0]), like[1]
+        outer, count = like
+        outer = checked_splits("like", count, outer)
         words = take(lengths_of(outer), slots.row)
         ids = require_none(
             ids,

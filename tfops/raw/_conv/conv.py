@@ -91,7 +91,7 @@ def sequence_conv(
     longer, state = continued(x, initial_state, window.up, window.stride)
     fitting = dataclasses.replace(window, start=0, rule="valid") if window.up else window
     y = convolve(longer, weights[0], window=fitting)
-    y = trimmed(y, x, 1, True) if window.keeps_lengths else y
+    y = trimmed(y, x) if window.keeps_lengths else y
     return [y, state] if return_state else y
 
 

@@ -55,11 +55,11 @@ def continued(x: tf.RaggedTensor, state: Any, past: int, stride: int = 1) -> lis
     return [longer, with_innermost(x, state, None)]
 
 
-def trimmed(y: tf.RaggedTensor, x: tf.RaggedTensor, factor: int, keeps_lengths: bool) -> Any:
-    """The outputs `y` of a piece `x`, without the filler that its state has added."""
+def trimmed(y: tf.RaggedTensor, x: tf.RaggedTensor, factor: int = 1) -> tf.RaggedTensor:
+    """`y`, which is `factor` times as long as the piece `x`, without the filler of its state."""
     slots = tf.shape(x.flat_values)[0] * factor
     values = resized(y.flat_values, slots) if has_room() else y.flat_values
-    if keeps_lengths:
+    if factor == 1:
         return x.with_flat_values(values)
     return with_innermost(y, values, innermost_splits(y))
 

@@ -74,7 +74,7 @@ def sequence_conv_transpose(
     skipped = past * window.stride  # the outputs of the state's own steps
     later = Growth(dataclasses.replace(window, start=-skipped), -skipped, growth.slack - skipped)
     y = _convolve(longer, like, filter, growth=later)
-    y = trimmed(y, x, window.stride, growth.keeps_lengths) if like is None else y
+    y = trimmed(y, x, window.stride) if like is None else y
     return [y, state] if return_state else y
 
 
@@ -84,7 +84,7 @@ def growth_of(window: Window, padding: Any, output_padding: Any) -> Growth:
     more = checks.integer("output_padding", output_padding, 0)
     if more and isinstance(padding, str):
         raise ValueError(
-            "`output_padding` needs an integer `padding`. "
+            "`output_padding` needs an integer `padding`, such as 0 for 'valid'. "
             f"Received: output_padding={more}, padding={padding!r}"
         )
     if more >= max(stride, window.dilation):
