@@ -114,6 +114,6 @@ def test_xla_may_train_on_whole_rows_but_not_on_pieces_that_need_a_check():
     with as_under_xla():
         assert_close(layer(x, training=True), layer(x, initial_state=state))
         with pytest.raises(ValueError, match="must not train"):
-            layer(x, None, True, state)
+            layer(x, training=True, initial_state=state)
     compiled = tf.function(lambda x: layer(x, initial_state=state), jit_compile=True)
     assert np.isnan(compiled(x[:, :3])).all()
