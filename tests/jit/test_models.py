@@ -88,7 +88,8 @@ def random_data(seed, count=12):
 def compiled(model, **options):
     loss = tfops.PerStepLoss(keras.losses.SparseCategoricalCrossentropy(ignore_class=-1))
     metrics = [[tfops.PerStepMetric("accuracy")], ["mae"]]
-    optimizer = keras.optimizers.SGD(0.02, momentum=0.9)
+    # Without the clip one stack diverges, to a loss of 1e12, where rounding decides the weights.
+    optimizer = keras.optimizers.SGD(0.02, momentum=0.9, global_clipnorm=50)
     model.compile(optimizer, [loss, "mse"], weighted_metrics=metrics, **options)
     return model
 

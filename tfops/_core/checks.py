@@ -149,7 +149,7 @@ def require(result: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.T
     constant = tf.get_static_value(result) is not None  # which must stay one, as it may be a size
     if not mode.current().convertible or result.dtype == tf.string or constant:
         return after(check, result)
-    zero = tf.cast(_zero_or_failure(after(check, condition)), result.dtype)
+    zero = on_host(tf.cast)(_zero_or_failure(after(check, condition)), result.dtype)
     return beside(result, tf.logical_or if result.dtype == tf.bool else tf.add)(result, zero)
 
 

@@ -151,7 +151,7 @@ def _scores(log_probabilities: tf.Tensor, states: States, turns: tf.Tensor) -> t
     first, frames, symbol = (
         tf.cast(x, tf.int64) for x in (states.first_frame, states.frames, states.symbol)
     )
-    turn = tf.range(tf.cast(turns, tf.int64))[:, None]
+    turn = tf.cast(on_host(tf.range)(turns), tf.int64)[:, None]
     after = tf.where(states.backward.starts, total, total + 1) * classes
     return tf.gather(
         table, tf.where(turn < frames, turn * classes + (first * classes + symbol), after)
