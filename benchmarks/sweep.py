@@ -96,8 +96,9 @@ class Case(NamedTuple):
 
 
 class WithState(layers.SequenceConv):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*args, **kwargs)[0]
+    def __call__(self, x: tf.RaggedTensor, **kwargs: Any) -> Any:
+        state = tf.zeros([x.nrows(), self.kernel_size - 1, x.shape[2]])
+        return super().__call__(x, initial_state=state, **kwargs)[0]
 
 
 def dense_top_4(x: tf.Tensor) -> tf.Tensor:
