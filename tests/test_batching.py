@@ -43,6 +43,7 @@ def served(model, path, name):
     return lambda **request: loaded.signatures[name](**request)
 
 
+@pytest.mark.full
 def test_ids_with_a_mask_need_to_padded(tmp_path):
     ids = keras.Input((None,), dtype="int32", name="x")
     x = keras.layers.Embedding(9, 4, mask_zero=True)(ids)

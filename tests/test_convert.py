@@ -193,8 +193,13 @@ def to_onnx(path):
 
 # These add no op to the other cases.
 REPEATS = ("to_ragged", "tree_parent", "tree_edges", "tree_ragged_edges", "up_cut")
-# These are slow, and share most of their graph with another case.
+# These are slow to convert.
 SLOWEST = (
+    "tree_lstm",
+    "unnest",
+    "grouped",
+    "window_pool",
+    "short_rows",
     "tree_coding",
     "tree_lstm_n_ary",
     "tree_lstm_cells",
@@ -244,7 +249,8 @@ def test_the_padded_signature_in_litert(tmp_path):
         assert_close(found[name], value)
 
 
-@added(target=only(["litert", "onnx"], lambda target: target == "onnx"))
+@added(target=["litert", "onnx"])
+@pytest.mark.full
 def test_a_graph_of_raw_ops_converts(target):
     filter, tree_filter = normal(3 * 64, 64) / 16, normal(64, 3, 2) / 16
 
@@ -277,6 +283,7 @@ def test_a_graph_of_raw_ops_converts(target):
         assert_close(found, run(**inputs))
 
 
+@pytest.mark.full
 def test_a_model_that_always_trains_converts_to_litert_without_xla(tmp_path):
     x, inner = keras.Input((3, 4)), [SequenceConv(2, 2), SequencePool(), SpectralNorm(L.Dense(3))]
     model = keras.Model(x, keras.Sequential(inner, trainable=False)(x, training=True))

@@ -106,7 +106,8 @@ def test_two_worker_processes(on_one_device, tmp_path):
                 assert_close(*pair)
 
 
-def test_fit_on_ragged_batches_under_jit_equals_one_device(pytestconfig):
+@pytest.mark.full  # the manual's page runs such a fit, and the next test compares one
+def test_fit_on_ragged_batches_under_jit_equals_one_device():
     """The replicas get unequal numbers of steps, and in the last batch one gets no row."""
     ids = tf.ragged.constant(
         [[1, 2, 3, 4, 1], [2, 2], [], [3], [4], [1, 2], [3, 1, 1], [2], [4, 3]]
@@ -135,7 +136,7 @@ def test_fit_on_ragged_batches_under_jit_equals_one_device(pytestconfig):
 
     before = [x.numpy() for x in (*model.weights, *model.optimizer.variables)]
     good, bad = tf.ragged.constant([[1], [0], [1], [1]]), tf.ragged.constant([[1], [0], [1], [9]])
-    for x, y in [(good, bad), (bad, good)][: 1 + pytestconfig.getoption("--full")]:
+    for x, y in [(good, bad), (bad, good)]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"An index in|label"):
             model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
         for pair in zip([*model.weights, *model.optimizer.variables], before, strict=True):

@@ -108,10 +108,10 @@ def test_the_export_page():
                 *(f"{name}([x, parents])" for name in ("TreeLSTM(3)", "SequenceGather()")),
             ],
             id="others",
-            marks=pytest.mark.full,
         ),
     ],
 )
+@pytest.mark.full  # the export page runs OpenVINO too
 def test_the_layers_that_work_in_openvino(layers):
     wrong = run_python(ROOT / "tests" / "in_openvino.py", *layers).split()
     assert dict(zip(layers, wrong, strict=True)) == dict.fromkeys(layers, "0")

@@ -32,6 +32,7 @@ def signature(path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_mixed_inputs_lookups_and_subclassed_models(tmp_path):
     inputs = {
         "text": keras.Input((), dtype="string", name="text"),

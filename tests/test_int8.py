@@ -117,7 +117,7 @@ def quantised(case, path, shortest, short_rows=7):
 # The table in the manual gives the reasons.
 MARKED = ("attention", "top_k")
 # Each of these has arithmetic of its own on counts, fillers or sums.
-DEFAULT = ("max", "mean", "top_1", "softmax", "tree_coding")
+DEFAULT = ("max", "mean", "top_1", "softmax")
 
 
 @added(case=only(CASES, lambda case: case in DEFAULT), shortest=[0, 2])

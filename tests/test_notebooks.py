@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 from notebooks import run
-from tests.axes import added, only
+from tests.axes import added
 
 
 def outputs(notebook):
@@ -28,9 +28,10 @@ def test_a_committed_notebook_is_small_and_clean(name):
     assert NOTEBOOKS[name].stat().st_size < 300_000
 
 
-@added(name=only(NOTEBOOKS, lambda name: name == "3_ragged_text"))
+@added(name=NOTEBOOKS)
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.full
 def test_a_notebook_runs(name, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TFOPS_QUICK", "1")

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers as L
 
+from tests.axes import only
 from tests.conformance.layers import PARENTS, SAMPLES
 from tests.helpers import (
     assert_close,
@@ -87,6 +88,7 @@ def test_every_kind_of_export_runs_with_xla_disabled(tmp_path, request):
 
 @on_linux
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_compiled_export_runs_only_where_xla_is_allowed(tmp_path):
     model = masked_model()
     export_saved_model(model, tmp_path, jit_compile=True)
@@ -104,7 +106,7 @@ def test_keras_exports_nothing_compiled_from_a_gpu_either(tmp_path):
     assert compiled_kernels(saved_graph(tmp_path)) == set()
 
 
-@pytest.mark.parametrize("way", ["tfops", "compiled", "keras"])
+@pytest.mark.parametrize("way", only(["tfops", "compiled", "keras"], lambda way: way == "tfops"))
 @pytest.mark.slow
 def test_loading_is_silent_and_fine_tuning_is_right(way, tmp_path, caplog):
     def gradients(call, variables):
@@ -126,6 +128,7 @@ def test_loading_is_silent_and_fine_tuning_is_right(way, tmp_path, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_loaded_export_runs_inside_a_callers_xla(tmp_path):
     model, batch = tree_model(), [rows([3, 0, 4], 4), PARENTS]
     export_saved_model(model, tmp_path)

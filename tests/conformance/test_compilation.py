@@ -24,6 +24,7 @@ def compilations(job, directory):
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.full
 def test_compilations_are_few_whatever_the_lengths(tmp_path):
     main, others = (compilations(job, tmp_path / job) for job in ("train", "others"))
     assert max(main.values()) <= SIZES, main

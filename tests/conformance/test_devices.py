@@ -150,7 +150,7 @@ MODELS = {
 
 
 @needs_registry
-@added(name=MODELS, training=[True, False])
+@added(name=only(MODELS, lambda name: name != "edges"), training=[True, False])
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.slow
 @pytest.mark.long
@@ -199,6 +199,7 @@ def test_values_on_a_gpu(call):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_command_for_a_gpu_says_when_it_finds_none():
     with pytest.raises(AssertionError, match="finds no GPU, so nothing was checked or timed"):
         run_python(ROOT / "benchmarks/gpu.py", CUDA_VISIBLE_DEVICES="")

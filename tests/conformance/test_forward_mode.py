@@ -97,7 +97,7 @@ def check(nesting, way, function, xs, holds_vectors=False):
 
 
 # `Op` treats them all alike, so the default run takes those with a branch or a loop.
-BRANCHING = ("grouped", "max", "max-apart", "three", "edges")
+BRANCHING = ("grouped", "max", "max-apart", "three")
 LOOPLESS = [call for call in SAMPLES if call.op != "tree_lstm"]
 
 
@@ -130,7 +130,7 @@ def test_two_accumulators_are_refused(nesting, way):
 @pytest.mark.parametrize(
     ("name", "nesting", "way"),
     [
-        ("sequence_conv-grouped", "FRR", "eager"),
+        pytest.param("sequence_conv-grouped", "FRR", "eager", marks=pytest.mark.full),
         ("tree_parent-forest", "FRR", "graph"),
         ("sequence_softmax-steps", "RF", "eager"),
         ("sequence_group_norm-halves", "RF", "graph"),

@@ -123,6 +123,7 @@ def test_a_traced_training_step_agrees_with_eager_calls(name):
 @settings(quick, max_examples=2)
 @given(lengths=st.lists(st.integers(1000, 3000), min_size=4, max_size=6))
 @pytest.mark.slow
+@pytest.mark.full  # `test_ops.py` checks each op in half precision
 def test_half_precision_tracks_float32_on_long_batches(name, half, lengths):
     policy, tolerance = half, 0.01 if half == "mixed_float16" else 0.05
     x = tf.cast(tf.cast(batch(name, lengths), policy.removeprefix("mixed_")), "float32")
@@ -140,6 +141,7 @@ def test_half_precision_tracks_float32_on_long_batches(name, half, lengths):
 @quick
 @given(lengths=lengths, padded=st.booleans())
 @pytest.mark.slow
+@pytest.mark.full  # `test_layers.py` checks it on fixed rows
 def test_the_declared_spec_is_the_actual_one(name, lengths, padded):
     x = batch(name, lengths)
     given = [x] if RAGGED[name].links is None else inputs_of(name, x, lengths)

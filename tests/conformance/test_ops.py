@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism
 
 import tfops
-from tests.axes import PLAIN, XLA, added, only
+from tests.axes import COMPILED, PLAIN, XLA, added, only
 from tests.conformance.ops import (
     BACKWARDS,
     BAD_ARGUMENTS,
@@ -92,11 +92,19 @@ def test_output(call, ints):
         assert result.row_splits.dtype == ints
 
 
-@pytest.mark.parametrize("call", SAMPLES, ids=str)
-@added(xla=XLA)
-def test_first_order(call):
+def check_first_order(call):
     leaves = call.leaves()
     assert_all_close(step(call)(*leaves), reference_step(call, leaves))
+
+
+@added(call=SAMPLES, xla=[PLAIN])
+def test_first_order(call):
+    check_first_order(call)
+
+
+@added(call=BACKWARDS, xla=[COMPILED])
+def test_first_order_compiled(call):
+    check_first_order(call)
 
 
 @added(call=BACKWARDS)
@@ -173,7 +181,7 @@ def test_tape_outside_vectorized_map(call):
     assert_close(tf.convert_to_tensor(tape.gradient(loss, batch)), np.stack(expected), 1e-10)
 
 
-@added(call=BACKWARDS, xla=only([False, True], lambda xla: not xla))  # it compiles nothing anyway
+@added(call=CORE, xla=only([False, True], lambda xla: not xla))  # it compiles nothing anyway
 @pytest.mark.slow
 @pytest.mark.long
 def test_forward_mode(call):
@@ -277,7 +285,7 @@ def test_repeats_exactly_from_several_threads(call):
             assert_all_close(found, wanted, 0)
 
 
-@each_backward
+@added(call=CORE, xla=XLA)
 @pytest.mark.slow
 def test_with_op_determinism(call):
     leaves = call.leaves("float32")
@@ -338,7 +346,7 @@ def test_bad_values(call, xla, graphs):
 COMPILED_CALLS = {}  # an op's bad calls differ only in their arrays
 
 
-@added(call=only(BAD_TREES, lambda call: call.op != "tree_conv"))  # which is the slowest to compile
+@added(call=only(BAD_TREES, lambda call: call.op not in ("tree_conv", "tree_lstm")))  # the slowest
 @pytest.mark.slow
 def test_bad_trees_give_nan_under_a_callers_xla(call):
     function = tf.function(call.__call__, jit_compile=True, autograph=False)

@@ -132,6 +132,7 @@ def tagger(wrap=lambda model: model, optimizer="adam", **options):
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_each_of_keras_s_loops_with_several_steps_in_an_execution(tmp_path):
     def results(wrap):
         model = tagger(wrap, steps_per_execution=2)

@@ -118,6 +118,7 @@ def test_padded_output_mask_and_gradient(strides, expected_mask):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_nested_rows_train_with_fit():
     words = tf.ragged.constant([[[1, 2], [], [3]], [], [[4, 4, 1]]])
     model = keras.Sequential(

@@ -23,7 +23,9 @@ PLACES = [
     pytest.param((contextlib.nullcontext, None), id="eager"),
     pytest.param((contextlib.nullcontext, {}), id="graph", marks=slow),
     pytest.param((tfops.without_xla, {}), id="portable", marks=slow),
-    pytest.param((contextlib.nullcontext, {"jit_compile": True}), id="xla", marks=slow),
+    pytest.param(
+        (contextlib.nullcontext, {"jit_compile": True}), id="xla", marks=[slow, pytest.mark.full]
+    ),
 ]
 
 

@@ -126,6 +126,7 @@ def many_layers(x):
 
 
 @pytest.mark.long
+@pytest.mark.full
 def test_the_copy_saves_exports_and_trains_under_jit(tmp_path):
     copy, x = ported(randomised(model_of(many_layers))), rows([9, 0, 14], 4)
     expected = copy(x)
