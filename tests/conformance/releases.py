@@ -115,9 +115,9 @@ def codec():
 def converted():
     """`remove_padding` adds layers that have no public name."""
     ids = keras.Input((None,), dtype="int32", name="a")
-    x = L.GRU(3, return_sequences=True)(L.Embedding(5, 4, mask_zero=True)(ids))
-    x = L.GlobalMaxPooling1D()(L.Conv1DTranspose(3, 3, 2, "same", 1)(L.Cropping1D((1, 0))(x)))
-    with warnings.catch_warnings(action="ignore"):  # that these layers read padding
+    with warnings.catch_warnings(action="ignore"):  # that these layers drop masks and read padding
+        x = L.GRU(3, return_sequences=True)(L.Embedding(5, 4, mask_zero=True)(ids))
+        x = L.GlobalMaxPooling1D()(L.Conv1DTranspose(3, 3, 2, "same", 1)(L.Cropping1D((1, 0))(x)))
         return tfops.remove_padding(keras.Model(ids, layers.SpectralNorm(L.Dense(2))(x)))
 
 
@@ -137,6 +137,7 @@ ADDED = {
     "274421a": ["ragged", "bidirectional", "attention", "operator"],
     "86e9146": ["sequences", "trees"],
     "49f49ad": ["speech"],
+    "5b41b0d": ["codec", "converted"],
 }
 
 

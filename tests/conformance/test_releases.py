@@ -88,6 +88,13 @@ def test_a_compiled_loss_keeps_its_class_weights(path):
     assert float(loss(tf.ragged.constant([[2.0]]), tf.ragged.constant([[5.0]]))) == 15
 
 
+@each_file("ctc.keras")
+def test_a_compiled_ctc_loss_keeps_its_blank_and_its_reduction(path):
+    loss = keras.saving.load_model(path).loss
+    logits = tf.RaggedTensor.from_tensor(tf.math.log([[[0.5, 0.2, 0.3]]] * 2))
+    assert_close(loss(tf.ragged.constant([[2], []]), logits), -np.log(0.3 * 0.5))
+
+
 @each_file("objects.pickle")
 def test_pickled_objects(path):
     loss, tree, result, *classes = pickle.loads(path.read_bytes())
