@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tfops
 from examples.architectures import MODELS, document_cnn, lstm_tagger
-from tests.axes import added, only
+from tests.axes import added
 from tests.helpers import assert_close, plain
 
 pytestmark = [
@@ -36,7 +36,8 @@ def test_a_model_is_made_of_layers_alone_and_keeps_its_rows_apart(make):
     tfops.check_rows(model, given(make, WORDS))
 
 
-@added(make=only(MODELS, lambda make: make is document_cnn))
+@added(make=MODELS)
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_model_trains_reloads_and_serves(make, tmp_path):
     model, loss = make(10, 3), keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -83,7 +83,11 @@ def test_an_edge_set_must_be_ragged(ragged, tmp_path):
         assert_close(found, model(tree))
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"], indirect=True)
+@pytest.mark.parametrize(
+    "policy",
+    ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.full)],
+    indirect=True,
+)
 def test_an_export_warns_of_outputs_that_rest_cannot_write(policy, tmp_path):
     x = keras.Input((None, 2), ragged=True)
     y = SequenceConv(2, 2)(x)

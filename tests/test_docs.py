@@ -33,7 +33,9 @@ def code(page, language="python"):
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+    return pytest.mark.parametrize(
+        "page", list(pages), ids=lambda page: str(page.relative_to(ROOT))
+    )
 
 
 def needs(package):
@@ -61,7 +63,12 @@ def test_docstring(name):
     assert results.failed == 0
 
 
-@each([page for page in PAGES if code(page) and page.name not in WITH_OTHER_LIBRARIES])
+# The tree page is the slowest, and the quickstart trains and exports the same kind of model.
+@each(
+    pytest.param(page, marks=[pytest.mark.full] * (page.name == "trees.md"))
+    for page in PAGES
+    if code(page) and page.name not in WITH_OTHER_LIBRARIES
+)
 @pytest.mark.slow
 @pytest.mark.long
 def test_page_examples(page, pytestconfig):

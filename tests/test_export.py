@@ -79,6 +79,7 @@ def test_input_signature(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full  # `test_serving.py` fine-tunes an export too
 def test_a_reloaded_model_fine_tunes_with_the_right_gradients(tmp_path):
     x, parents = (
         keras.Input((None, 64), ragged=True),

@@ -132,6 +132,7 @@ def utterances(seed, count):
     )
 
 
+@pytest.mark.full  # the manual's page trains and decodes too
 def test_ctc_trains_with_fit_and_decodes_new_utterances():
     model = speech.recogniser(5, 4)
     model.compile(keras.optimizers.Adam(0.01), tfops.CTCLoss())

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfops
-from tests.axes import COMPILED, PLAIN, added
+from tests.axes import COMPILED, PLAIN, added, only
 from tests.helpers import assert_close, normal, rows
 from tfops import raw
 from tfops._core.kernel import LEAST_ITEMS, rounded_up
@@ -48,7 +48,7 @@ def agree_with_one_pass(name, totals):
             assert_close(*pair, 1e-9)
 
 
-@added(name=OPS, xla=[COMPILED, PLAIN])
+@added(name=only(OPS, lambda name: name not in ("tree", "grouped")), xla=[COMPILED, PLAIN])
 @pytest.mark.slow
 def test_around_each_size(name, xla):
     agree_with_one_pass(name, [0, LEAST_ITEMS - 1, LEAST_ITEMS, LEAST_ITEMS + 1, 70_001])

@@ -9,7 +9,7 @@ from tensorflow.python.framework import kernels
 from tests.axes import added, only
 from tests.conformance import layers, ops
 from tests.conformance.placement import waits
-from tests.conformance.test_ops import assert_all_close, reference_step, step
+from tests.conformance.test_ops import CORE, assert_all_close, reference_step, step
 from tests.helpers import ROOT, assert_close, flat, run_python
 from tfops import layers as L
 from tfops._core.indexing import on_host
@@ -72,7 +72,7 @@ def test_the_search_for_waits_can_fail():
 
 
 @needs_registry
-@added(call=ops.BACKWARDS, dtype=["float16", "float32"])
+@added(call=CORE, dtype=["float16", "float32"])
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.long

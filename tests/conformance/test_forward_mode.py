@@ -196,6 +196,7 @@ ON_ROWS = {
 
 
 @pytest.mark.parametrize("name", ON_ROWS)
+@pytest.mark.full
 def test_on_random_rows_with_ties_a_graph_s_tangent_agrees_with_the_gradient(name):
     def function(splits):
         return lambda xs: flat(ON_ROWS[name](tf.RaggedTensor.from_row_splits(xs[0], splits)))

@@ -105,6 +105,7 @@ def test_compiled_agrees_with_plain(name, lengths):
 
 @each_layer
 @pytest.mark.slow
+@pytest.mark.full  # `test_ops.py` traces each op
 def test_a_traced_training_step_agrees_with_eager_calls(name):
     layer = built(name)
     spec = tf.RaggedTensorSpec([None, None, *RAGGED[name].x.shape[2:]], ragged_rank=1)

@@ -215,7 +215,7 @@ SLOWEST = {
     *("spectral_ragged", "on_padded", "conv_grouped", "tree_parent", "tree_pool", "own_layer"),
     *("tree_root", "down_and_up", "spectral_operator", "spectral_gru", "padding_read", "valid"),
     *("nested_codec", "nested_pytorch", "pytorch", "going_on", "packed", "cells"),
-    *("tree_lstm", "nested_pad", "padded_to_ragged"),
+    *("tree_lstm", "nested_pad", "padded_to_ragged", "nested"),
 }
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers as K
 
 import tfops
-from tests.axes import added, only
+from tests.axes import added
 from tests.helpers import assert_close, compiled_kernels, saved_graph
 from tfops import layers as L
 
@@ -99,7 +99,8 @@ def assert_all_close(found, expected, tolerance=2e-4):
         assert_close(*pair, tolerance)
 
 
-@added(seed=only(range(24), lambda seed: seed < 1))
+@added(seed=range(24))
+@pytest.mark.full
 @pytest.mark.long
 def test_a_random_stack_trains_as_it_does_plain(seed):
     x, y, weights = random_data(seed)

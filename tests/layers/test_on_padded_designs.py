@@ -95,7 +95,9 @@ def test_outputs_and_gradients(name):
 
 
 @pytest.mark.filterwarnings("ignore:Layer .*does not support masking")
-@pytest.mark.parametrize("name", ["two_blocks", "subclassed_blocks"])
+@pytest.mark.parametrize(
+    "name", ["two_blocks", pytest.param("subclassed_blocks", marks=pytest.mark.full)]
+)
 @pytest.mark.slow
 def test_in_a_graph_and_an_export(name, tmp_path):
     layer = OnPadded((KNOWN | UNKNOWN)[name]())

@@ -43,6 +43,7 @@ def test_a_trained_model_keeps_its_outputs(trained, options, op_by_op):
     assert np.abs(tfops.add_spectral_norm(trained, **options)(IMAGES) - wanted).max() > 0.1
 
 
+@pytest.mark.full
 def test_fine_tuning_goes_on_and_the_gains_are_saved_and_folded_in(trained, tmp_path):
     tunable = tfops.add_spectral_norm(trained, learn_gain=True, per_group=True)
     gains = [x for x in tunable.trainable_weights if x.name == "gain"]
