@@ -111,6 +111,12 @@ def test_padded_labels_and_masked_logits(labels, under_xla):
     assert not gradient[~mask].numpy().any()
 
 
+def test_a_mask_on_whole_rows_of_labels_is_refused():
+    labels = keras.layers.Masking(-1.0)(tf.constant([[0.0, 1.0], [-1.0, -1.0]]))
+    with pytest.raises(ValueError, match=r"mask of `y_true` must have.*shape \(2,\)"):
+        each_row(labels, LOGITS[:2])
+
+
 def test_a_nan_stays_in_its_row():
     own = (LOGITS.value_rowids() == 3)[:, None]
     spoiled = with_gradient(RAGGED, LOGITS.with_values(tf.where(own, np.nan, LOGITS.values)))

@@ -129,6 +129,11 @@ def _labels(y_true: Any, blank: int, room: bool) -> tf.RaggedTensor:
         return closed(labels.with_values(_whole(opened(labels).values)))
     labels = _whole(labels)
     if (mask := mask_of(y_true)) is not None:
+        if not mask.shape.is_compatible_with(labels.shape):
+            raise ValueError(
+                f"The mask of `y_true` must have the labels' shape, {labels.shape}; pad them with "
+                f"-1, and leave the mask out. Received: a mask of shape {mask.shape}"
+            )
         labels = tf.where(tf.cast(mask, tf.bool), labels, tf.constant(-1, tf.int64))
     # A blank between two labels is no padding, so it stays, for the check to find.
     known = tf.cast(tf.not_equal(labels, -1) & tf.not_equal(labels, blank), tf.int32)

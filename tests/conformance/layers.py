@@ -212,6 +212,9 @@ OPERATOR = next(sample for sample in SAMPLES if sample.name == "spectral_operato
 InvalidArgument = tf.errors.InvalidArgumentError
 # (the call, what its error must say, its type unless that is ValueError)
 BAD_LAYERS = [
+    (lambda: layers.SequencePool()(None), "`inputs` .* must not be or hold None"),
+    (lambda: layers.SequenceUpSampling()([RAGGED, None]), "`inputs` .* None at position 1"),
+    (lambda: layers.SequenceNest()([RAGGED, PARENTS, None]), "`inputs` .* None at position 2"),
     (lambda: layers.ShuffleChannel(0), r"`groups`.*groups=0"),
     (lambda: layers.ShuffleChannel(2, data_format="NCHW"), r"`data_format`.*NCHW"),
     (

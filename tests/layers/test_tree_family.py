@@ -128,7 +128,7 @@ def test_a_chain_and_a_star_of_a_million_nodes():
 
 
 @slow
-@pytest.mark.full  # the trees page trains such a network, and `test_export.py` fine-tunes an export
+@pytest.mark.full
 def test_the_whole_network_trains_and_its_export_gives_the_same_gradients(tmp_path):
     ids, parents = (keras.Input((None,), dtype="int32", ragged=True) for _ in range(2))
     x = TreeCoding()([keras.layers.Embedding(7, 4)(ids), parents])

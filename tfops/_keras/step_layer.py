@@ -43,6 +43,7 @@ class StepLayer(stored.Stored, BaseLayer):
     _reads_rows = True  # false for a layer that treats each step alone
     _needs_mask = True  # false if padding changes no real step, and so may go on to the next layer
     _steps_position = 0  # which of the inputs gives the output its steps
+    _takes_none = False  # true for a wrapper, whose own layer may have optional inputs
     _has_checked = False  # whether any call has had values to check, such as indices
 
     def __init__(self, **kwargs: Any) -> None:
@@ -53,6 +54,8 @@ class StepLayer(stored.Stored, BaseLayer):
         self.supports_jit = False  # `_form_changed` turns it on if the input is padded
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._takes_none and (args or "inputs" in kwargs):
+            self._refuse_none(args[0] if args else kwargs["inputs"])
         given = step_arguments(args, kwargs)
         if any(isinstance(x, keras.KerasTensor) for x in given):
             return super().__call__(*args, **kwargs)
@@ -64,6 +67,15 @@ class StepLayer(stored.Stored, BaseLayer):
         for y in keras.tree.flatten(outputs):
             mark(y, Source(f"`{self.name}`", ragged=True) if is_ragged(y) else source)
         return outputs
+
+    def _refuse_none(self, inputs: Any) -> None:
+        several = isinstance(inputs, list | tuple)
+        for i, x in enumerate(inputs if several else [inputs]):
+            if x is None:
+                raise ValueError(
+                    f"The `inputs` of `{self.name}` must not be or hold None; leave out an input "
+                    f"that you don't need. Received: None{f' at position {i}' if several else ''}"
+                )
 
     def _form_changed(self) -> None:
         """Allow XLA only for padded input, and no values to check.

@@ -71,6 +71,7 @@ class OnPadded(Proxy, StepLayer):
     """
 
     _arguments = ("follows_mask",)
+    _takes_none = True
 
     def __init__(self, layer: keras.Layer, *, follows_mask: bool = False, **kwargs: Any) -> None:
         take_signatures(self, check_layer(layer))

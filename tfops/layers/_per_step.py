@@ -55,6 +55,7 @@ class PerStep(Wrapper, StepLayer):
     """
 
     _reads_rows = _makes_mask = False
+    _takes_none = True
 
     def __init__(self, layer: keras.Layer, **kwargs: Any) -> None:
         # The wrapped layer casts its own inputs, under its own policy.
