@@ -15,6 +15,7 @@ import tensorflow as tf
 
 import tfops
 from tests import helpers
+from tests.axes import added, only
 from tests.conformance.record import public
 from tests.forked import run_forked
 from tests.helpers import ROOT
@@ -33,9 +34,7 @@ def code(page, language="python"):
 
 
 def each(pages):
-    return pytest.mark.parametrize(
-        "page", list(pages), ids=lambda page: str(page.relative_to(ROOT))
-    )
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def needs(package):
@@ -63,18 +62,21 @@ def test_docstring(name):
     assert results.failed == 0
 
 
-# The tree page is the slowest, and the quickstart trains and exports the same kind of model.
-@each(
-    pytest.param(page, marks=[pytest.mark.full] * (page.name == "trees.md"))
+PLAIN_PAGES = {
+    page.relative_to(ROOT).as_posix(): page
     for page in PAGES
     if code(page) and page.name not in WITH_OTHER_LIBRARIES
-)
+}
+
+
+# The tree page is the slowest, and the quickstart trains and exports the same kind of model.
+@added(name=only(PLAIN_PAGES, lambda name: name != "docs/trees.md"))
 @pytest.mark.slow
 @pytest.mark.long
-def test_page_examples(page, pytestconfig):
+def test_page_examples(name, pytestconfig):
     """In a fresh process, since a page can leave state behind, such as a strategy's collectives."""
     filters = [*pytestconfig.getini("filterwarnings"), "ignore:Statistics for quantized inputs"]
-    run_python(ROOT / "tests" / "run_page.py", code(page), *filters)
+    run_python(ROOT / "tests" / "run_page.py", code(PLAIN_PAGES[name]), *filters)
 
 
 @needs("openvino")

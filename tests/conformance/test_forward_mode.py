@@ -96,7 +96,7 @@ def check(nesting, way, function, xs, holds_vectors=False):
     assert_close(found, expected, 1e-6)
 
 
-# `Op` treats them all alike, so the default run takes those with a branch or a loop.
+# `Op` treats them all alike, so the default run takes a few with a branch or a loop.
 BRANCHING = ("grouped", "max", "max-apart", "three")
 LOOPLESS = [call for call in SAMPLES if call.op != "tree_lstm"]
 
